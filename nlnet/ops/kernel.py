@@ -5,7 +5,6 @@ keeps the sums of the windows that are still open in registers, so nothing but t
 """
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from nlnet.ops.windows import EPSILON, Window, add
+from nlnet.ops.windows import EPSILON, Window, sums_of_runs
 
 _WARPS = 4
 _ENOUGH_PROGRAMS = 512  # with fewer, the rows are split among programs too
@@ -140,16 +139,7 @@ class _Strip:
         )[0]
 
     def across(self, values: Row) -> Row:
-        """The sum of each run of `size` values. Neighbouring runs share what they can."""
-        runs = min(len(values) - self.size + 1, self.size)
-        if runs <= 0:
-            return []
-        sums = [add(values[runs - 1 : self.size])]
-        for value in reversed(values[: runs - 1]):
-            sums.insert(0, sums[0] + value)
-        tails = itertools.accumulate(values[self.size : self.size + runs - 1])
-        sums[1:] = [head + tail for head, tail in zip(sums[1:], tails, strict=True)]
-        return sums + self.across(values[runs:])
+        return sums_of_runs(values, self.size)
 
     def sweep(self, halo: int, load: Callable, step: Callable, state: Any) -> None:
         """Runs `state = step(row, load(row), state)` down the strip and `halo` rows beyond it."""

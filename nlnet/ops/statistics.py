@@ -9,7 +9,19 @@ from keras import ops
 
 from nlnet.ops import compilation
 from nlnet.ops.compilation import Tensor, barrier
-from nlnet.ops.windows import COLUMNS, EPSILON, ROWS, SMALL, Window, keep, widen
+from nlnet.ops.windows import (
+    COLUMNS,
+    EPSILON,
+    ROWS,
+    Window,
+    add,
+    distances,
+    keep,
+    mean_and_variance,
+    sums_of_runs,
+    wide_type,
+    widen,
+)
 
 
 def local_statistic(
@@ -28,9 +40,10 @@ def local_statistic(
         from nlnet.ops import fused
 
         return fused.apply(separable, windows, statistic, x)
-    # A CPU pays more for a temporary tensor than for the arithmetic of a small window.
-    pairwise = window <= SMALL and compilation.has_only_cpus()
-    return compilation.apply(Pairwise(windows, statistic) if pairwise else separable, x)
+    if not compilation.has_only_cpus() or x.dtype != wide_type(x):
+        return compilation.apply(separable, x)
+    # Nine taps cost a CPU less than the temporary tensors that would spare them.
+    return compilation.apply((Pairwise if window <= 3 else FromColumnMeans)(windows, statistic), x)
 
 
 def global_statistic(x: Tensor, statistic: str = "std") -> Tensor:
@@ -45,7 +58,7 @@ def global_statistic(x: Tensor, statistic: str = "std") -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class Separable:
-    """The variance or the deviation about each window's own mean."""
+    """The variance or the deviation about each window's own mean, with narrow temporaries."""
 
     window: Window
     statistic: str
@@ -59,6 +72,55 @@ class Separable:
     def backward(self, x: Tensor, result: Tensor, offset: Tensor, grad: Tensor) -> Tensor:
         share = _slope(grad, result, self.statistic) * self.window.weight(x)
         return ops.cast(self.window.pull(x, offset, share), x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class FromColumnMeans:
+    """The same for float32 on CPUs, in fewer passes over memory.
+
+    It keeps the mean of each window's middle column. The gradient gets the window's from those.
+    """
+
+    window: Window
+    statistic: str
+
+    @property
+    def _reach(self) -> Window:
+        """All the windows that hold a pixel, side by side."""
+        return Window(2 * self.window.size - 1)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        window, radius = self.window.dense, self.window.size // 2
+        pixels, inside = window.stored_taps(x, ROWS), window.inside(x, ROWS)
+        shift = add(distances(pixels, pixels[radius], inside)) * (1 / add(inside))
+        (kept,) = barrier(self._reach.pad(pixels[radius] + shift, COLUMNS))
+        means = self._reach.taps(kept, COLUMNS)[radius : radius + window.size]
+        within = add([d * d for d in distances(pixels, means[radius], inside)]) * (1 / add(inside))
+
+        inside = window.inside(x, COLUMNS)
+        _, between = mean_and_variance(distances(means, means[radius], inside), inside)
+        variance = between + add(window.stored_taps(within, COLUMNS)) * (1 / add(inside))
+        result = _finish(ops.relu(self.window.centres(variance)), self.statistic)
+        return result, kept
+
+    def backward(self, x: Tensor, result: Tensor, kept: Tensor, grad: Tensor) -> Tensor:
+        """x · box(share) − box(share · mean), along the rows and then down the columns."""
+        window, middle = self.window.dense, self.window.size - 1
+        share = _slope(grad, result, self.statistic) * self.window.weight(x)
+        # A flat window's two terms cancel, but their rounding errors would not.
+        flat = result <= _finish(ops.zeros((), x.dtype), self.statistic)
+        share = ops.where(flat, ops.zeros_like(share), share)
+        shares = window.stored_taps(self.window.place(share, x), COLUMNS)
+        weights = window.taps(window.pad(1 / add(window.inside(x, COLUMNS)), COLUMNS), COLUMNS)
+        means = self._reach.taps(kept, COLUMNS)
+        apart = distances(means, means[middle], self._reach.inside(x, COLUMNS))
+        sums = sums_of_runs(apart, window.size)
+        moment = add([s * w * total for s, w, total in zip(shares, weights, sums, strict=True)])
+        total_share, total_moment = (
+            add(window.stored_taps(along_row, ROWS))
+            for along_row in (add(shares), moment + add(shares) * means[middle])
+        )
+        return x * total_share - total_moment
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ lose nothing to an offset, are exactly 0 on a flat region, and survive being sto
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 from keras import ops
@@ -13,7 +14,7 @@ from nlnet.ops.compilation import Tensor, barrier
 
 EPSILON = 1e-6
 ROWS, COLUMNS = 1, 2
-SMALL = 5  # windows up to this size have few enough taps to write them all out
+_SMALL = 5  # windows up to this size have few enough taps to write them all out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Window:
         spans = [slice(i, i + 1 - self.size or None, self.stride) for i in range(self.size)]
         return [widen(padded[(slice(None),) * axis + (span,)]) for span in spans]
 
+    def stored_taps(self, x: Tensor, axis: int) -> list[Tensor]:
+        """The taps of a copy of x with margins, which is worked out once for all of them."""
+        return self.taps(barrier(self.pad(x, axis))[0], axis)
+
     def inside(self, x: Tensor, axis: int) -> list[Tensor]:
         """The taps of a line of ones."""
         line = ops.ones([ops.shape(x)[i] if i == axis else 1 for i in range(4)], wide_type(x))
@@ -59,7 +64,7 @@ class Window:
 
     def sum(self, x: Tensor) -> Tensor:
         for axis in (ROWS, COLUMNS):
-            x = add(self.taps(barrier(self.pad(x, axis))[0], axis))
+            x = add(self.stored_taps(x, axis))
         return x
 
     def sum_pairs(self, centre: Tensor, padded: tuple[Tensor, ...], function: Callable) -> Tensor:
@@ -70,7 +75,7 @@ class Window:
             pairs = zip(self.taps(x_row, COLUMNS), self.taps(factor_row, COLUMNS), strict=True)
             return add([factor * function(centre - tap) for tap, factor in pairs])
 
-        if self.size <= SMALL:
+        if self.size <= _SMALL:
             return add(list(map(along, self.taps(x, ROWS), self.taps(factor, ROWS))))
 
         def row_of(tensor: Tensor, row: Tensor) -> Tensor:
@@ -91,16 +96,13 @@ class Window:
         padded = self.pad(x, ROWS, COLUMNS)
         pixels = self.taps(padded, ROWS)
         centre, inside = pixels[self.size // 2], self.inside(x, ROWS)
-        distances = [(pixel - centre) * live for pixel, live in zip(pixels, inside, strict=True)]
-        shifts, within = (
-            self.taps(kept, COLUMNS) for kept in keep(x, *_mean_and_variance(distances, inside))
-        )
+        of_columns = mean_and_variance(distances(pixels, centre, inside), inside)
+        shifts, within = (self.taps(kept, COLUMNS) for kept in keep(x, *of_columns))
 
         pixels = self.taps(centre, COLUMNS)
         centre, inside = pixels[self.size // 2], self.inside(x, COLUMNS)
-        columns = zip(pixels, inside, shifts, strict=True)
-        distances = [(pixel - centre) * live + shift for pixel, live, shift in columns]
-        offset, between = _mean_and_variance(distances, inside)
+        columns = zip(distances(pixels, centre, inside), shifts, strict=True)
+        offset, between = mean_and_variance([apart + shift for apart, shift in columns], inside)
         return offset, between + add(within) * (1 / add(inside))
 
     def pull(self, x: Tensor, offset: Tensor, share: Tensor) -> Tensor:
@@ -135,6 +137,19 @@ def add(terms: list[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
+def sums_of_runs(terms: list[Tensor], size: int) -> list[Tensor]:
+    """The sum of each run of `size` terms. Neighbouring runs share what they can."""
+    runs = min(len(terms) - size + 1, size)
+    if runs <= 0:
+        return []
+    sums = [add(terms[runs - 1 : size])]
+    for term in reversed(terms[: runs - 1]):
+        sums.insert(0, sums[0] + term)
+    tails = itertools.accumulate(terms[size : size + runs - 1])
+    sums[1:] = [head + tail for head, tail in zip(sums[1:], tails, strict=True)]
+    return sums + sums_of_runs(terms[runs:], size)
+
+
 def wide_type(x: Tensor) -> str:
     return "float64" if x.dtype == "float64" else "float32"
 
@@ -148,7 +163,12 @@ def keep(x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     return barrier(*(ops.cast(t, x.dtype) if x.dtype == "bfloat16" else t for t in tensors))
 
 
-def _mean_and_variance(distances: list[Tensor], inside: list[Tensor]) -> tuple[Tensor, Tensor]:
+def distances(taps: list[Tensor], centre: Tensor, inside: list[Tensor]) -> list[Tensor]:
+    """How far each tap lies from the centre's value, and 0 for those outside the image."""
+    return [(tap - centre) * live for tap, live in zip(taps, inside, strict=True)]
+
+
+def mean_and_variance(values: list[Tensor], inside: list[Tensor]) -> tuple[Tensor, Tensor]:
     weight = 1 / add(inside)
-    mean = add(distances) * weight
-    return mean, add([distance * distance for distance in distances]) * weight - mean * mean
+    mean = add(values) * weight
+    return mean, add([value * value for value in values]) * weight - mean * mean

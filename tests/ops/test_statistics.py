@@ -27,30 +27,28 @@ def test_local_statistics_on_offset_flat_and_sparse_images(statistic, mean):
     check(local_statistic, reference.local, hard_images("float32"), **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"statistic": "variance", "strides": 2}])
+def test_wider_windows_on_the_same_images(options):
+    check(local_statistic, reference.local, hard_images("float32"), **options)
+
+
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
         ("bfloat16", {}),
         ("bfloat16", {"statistic": "l1", "window": 3}),
         ("bfloat16", {"mean": "sliding", "window": 3}),
-        ("float16", {"window": 3}),
+        ("float16", {"window": 3, "strides": 2}),
     ],
 )
 def test_half_precision(dtype, options):
     check(local_statistic, reference.local, hard_images(dtype), **options)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "options"),
-    [
-        ("bfloat16", {}),
-        ("float32", {"statistic": "variance", "window": 3}),
-        ("float16", {"window": 3, "strides": 2}),
-    ],
-)
-def test_the_form_for_accelerators(monkeypatch, dtype, options):
+@pytest.mark.parametrize("options", [{"strides": 2}, {"statistic": "variance", "window": 3}])
+def test_the_form_for_accelerators(monkeypatch, options):
     monkeypatch.setattr(compilation, "has_only_cpus", lambda: False)
-    check(local_statistic, reference.local, hard_images(dtype), **options)
+    check(local_statistic, reference.local, hard_images("float32"), **options)
 
 
 @settings(max_examples=4)
