@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import shlex
 from argparse import Namespace
 
@@ -10,12 +11,16 @@ from nlnet.cli import frameworks
 from nlnet.errors import UserError
 from nlnet.runs import Run
 from nlnet.support.extras import is_installed
+from nlnet.training import backend
 
 _MOST_CLASSES_LISTED = 50
 
 
 def train(arguments: Namespace) -> None:
     config = configs.load(arguments.config, arguments.overrides)
+    if "TF_CONFIG" not in os.environ:  # Otherwise a device's share is not known yet.
+        groups = config.runtime.cpu_devices * config.train.accumulate
+        backend.tune_for_training(config.train.batch_size // groups)
     frameworks.start(config.runtime.backend)
     from nlnet.training.train import train
 

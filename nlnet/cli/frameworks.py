@@ -1,6 +1,7 @@
 """Imports Keras on the right backend, without TensorFlow's start-up noise."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -17,7 +18,7 @@ def start(name: str) -> None:
         backend.select(name)
         return
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    with _error_stream_discarded():
+    with _error_stream_discarded(), _kept_from_the_collector():
         backend.select(name)
         importlib.import_module("keras")
         if is_installed("tensorflow"):  # Looking for GPUs is noisy too.
@@ -38,3 +39,14 @@ def _error_stream_discarded() -> Iterator[None]:
     finally:
         os.dup2(original, 2)
         os.close(original)
+
+
+@contextlib.contextmanager
+def _kept_from_the_collector() -> Iterator[None]:
+    """Modules are never garbage, and looking through them again and again takes seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

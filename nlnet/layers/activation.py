@@ -3,7 +3,7 @@
 import keras
 from keras import ops
 
-from nlnet.layers.types import Shape, Tensor
+from nlnet.ops.types import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable("nlnet")

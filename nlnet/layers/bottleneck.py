@@ -6,8 +6,8 @@ import keras
 from keras import ops
 
 from nlnet.layers.normalization import BatchNorm
-from nlnet.layers.types import Shape, Tensor
 from nlnet.ops.compilation import on_jax_gpu
+from nlnet.ops.types import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable("nlnet")

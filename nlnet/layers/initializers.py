@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from nlnet.layers.types import Shape, Tensor
+from nlnet.ops.types import Shape, Tensor
 
 
 @keras.saving.register_keras_serializable("nlnet")

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from nlnet.layers.types import Shape, Tensor
+from nlnet.ops.compilation import on_tensorflow_cpu
+from nlnet.ops.types import Shape, Tensor
 
 MOMENTUM = 0.9
 EPSILON = 1e-5
@@ -56,6 +57,12 @@ class BatchNorm(keras.Layer):
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         x = ops.cast(x, "float32")
+        if training and self.trainable and on_tensorflow_cpu() and not _mean_over_devices.get():
+            from nlnet.ops import batch_norm
+
+            result, *statistics = batch_norm.in_training(x, self.gamma, self.beta, EPSILON)
+            self._remember(*statistics)
+            return ops.cast(result, self.compute_dtype)
         scale, shift = self.affine(
             lambda: (ops.mean(x, (0, 1, 2)), ops.mean(ops.square(x), (0, 1, 2))), training
         )
@@ -65,12 +72,15 @@ class BatchNorm(keras.Layer):
         """The scale and the shift. `moments` gives the batch's mean and mean square, if asked."""
         if training and self.trainable:
             mean, variance = _mean_and_variance(*moments())
-            for moving, value in (self.moving_mean, mean), (self.moving_variance, variance):
-                moving.assign(moving * MOMENTUM + value * (1 - MOMENTUM))
+            self._remember(mean, variance)
         else:
             mean, variance = self.moving_mean, self.moving_variance
         scale = self.gamma * ops.rsqrt(variance + EPSILON)
         return scale, self.beta - mean * scale
+
+    def _remember(self, mean: Tensor, variance: Tensor) -> None:
+        for moving, value in (self.moving_mean, mean), (self.moving_variance, variance):
+            moving.assign(moving * MOMENTUM + value * (1 - MOMENTUM))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

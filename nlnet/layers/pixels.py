@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from nlnet.layers.types import Shape, Tensor
+from nlnet.ops.types import Shape, Tensor
 
 IMAGENET_MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32)
 IMAGENET_DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32)

@@ -8,9 +8,8 @@ import keras
 from nlnet.config.fields import POSITIVE, STATISTIC, WINDOW, Rule, one_of
 from nlnet.errors import UserError
 from nlnet.ops import global_statistic, local_statistic
-from nlnet.ops.compilation import Tensor
-
-Shape = tuple[int | None, ...]
+from nlnet.ops.types import Shape, Tensor
+from nlnet.ops.windows import Window
 
 
 @keras.saving.register_keras_serializable(package="nlnet")
@@ -45,8 +44,7 @@ class LocalStatistic(keras.layers.Layer):
         return local_statistic(x, self.statistic, self.window, self.mean, self.strides)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        batch, *sides, channels = input_shape
-        return (batch, *(side and -(-side // self.strides) for side in sides), channels)
+        return Window(self.window, self.strides).result_shape(input_shape)
 
     def get_config(self) -> dict[str, Any]:
         names = ("statistic", "window", "mean", "strides")

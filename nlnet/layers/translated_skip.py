@@ -6,8 +6,8 @@ import keras
 from keras import ops
 
 from nlnet.layers.initializers import ScaledNormal
-from nlnet.layers.types import Shape, Tensor
 from nlnet.ops.compilation import on_jax_gpu
+from nlnet.ops.types import Shape, Tensor
 
 # Directions as (down, right).
 LEFT, UP = (0, -1), (-1, 0)
@@ -49,15 +49,12 @@ class TranslatedSkip(keras.Layer):
         return [self._roll(x, direction) for x, direction in zip(maps, directions, strict=True)]
 
     def _roll(self, x: Tensor, direction: tuple[int, int]) -> Tensor:
-        # Slices, because LiteRT has no roll.
-        down, right = direction
-        _, height, width, _ = ops.shape(x)
-        if down:
-            cut = -down * (height * self.level // (self.depth + 1))
-            x = ops.concatenate([x[:, cut:], x[:, :cut]], axis=1)
-        if right:
-            cut = -right * (width * self.level // (self.depth + 1))
-            x = ops.concatenate([x[:, :, cut:], x[:, :, :cut]], axis=2)
+        # LiteRT has no roll, and the gradient of two slices is two maps of mostly zeros.
+        for axis, sign in enumerate(direction, start=1):
+            if sign:
+                size = ops.shape(x)[axis]
+                cut = -sign * (size * self.level // (self.depth + 1)) % size
+                x = ops.concatenate(ops.split(x, [cut], axis)[::-1], axis)
         return x
 
     def compute_output_shape(self, input_shape: list[Shape]) -> Shape:

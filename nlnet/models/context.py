@@ -4,7 +4,7 @@ import keras
 
 from nlnet.config import Config
 from nlnet.layers import LocalStatistic
-from nlnet.layers.types import Tensor
+from nlnet.ops.types import Tensor
 
 MIXER_SUFFIX = "_nlconv"
 

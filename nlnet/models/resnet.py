@@ -12,8 +12,8 @@ from nlnet.layers import (
     ScaledNormal,
     UpperHalfPool,
 )
-from nlnet.layers.types import Tensor
 from nlnet.models.context import local_context, with_context
+from nlnet.ops.types import Tensor
 
 # A main path's convolutions, as (side, output channels over the stage's width, takes the stride).
 BASIC = ((3, 1, True), (3, 1, False))

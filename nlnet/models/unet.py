@@ -16,8 +16,8 @@ from nlnet.layers import (
     TranslatedSkipConv,
     UpConv,
 )
-from nlnet.layers.types import Tensor
 from nlnet.models.context import local_context, with_context
+from nlnet.ops.types import Tensor
 
 
 def build_unet(settings: Config, num_classes: int, channels: int) -> keras.Model:

@@ -4,17 +4,23 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import keras
 
-Tensor = Any
+from nlnet.ops.types import Tensor
+
+if TYPE_CHECKING:
+    from nlnet.ops.windows import Window
 
 _path = contextvars.ContextVar("path", default="fastest")
 
 
 class Differentiable(Protocol):
     """A function of one tensor, with a hand-written gradient. Equal ones share their traces."""
+
+    @property
+    def window(self) -> "Window": ...
 
     def __hash__(self) -> int: ...
 
@@ -60,6 +66,11 @@ def has_only_cpus() -> bool:
 def on_jax_gpu() -> bool:
     """Whether to take the paths that are written for JAX on a GPU."""
     return _path.get() == "fastest" and keras.backend.backend() == "jax" and has_ampere()
+
+
+def on_tensorflow_cpu() -> bool:
+    """Whether to take the paths that are written for TensorFlow on CPUs."""
+    return _path.get() == "fastest" and keras.backend.backend() == "tensorflow" and has_only_cpus()
 
 
 def has_ampere() -> bool:
@@ -123,14 +134,26 @@ def _for_tensorflow(statistic: Differentiable, compile: bool) -> Callable[[Tenso
     @tf.custom_gradient
     def function(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         result, saved = forward(x)
-        return result, lambda grad: backward(x, result, saved, tf.convert_to_tensor(grad))
+        result.set_shape(statistic.window.result_shape(x.shape))
+
+        def gradient(grad: Tensor) -> Tensor:
+            dx = backward(x, result, saved, tf.convert_to_tensor(grad))
+            dx.set_shape(x.shape)
+            return dx
+
+        return result, gradient
 
     return tf.autograph.experimental.do_not_convert(function)
 
 
 def _compiled(function: Callable) -> Callable:
+    """Traced once for maps of all shapes, which XLA then compiles one by one."""
     import tensorflow as tf
 
     traces = tf.function(function, jit_compile=True, autograph=False)
-    # Calling `traces` itself would warn of retracing, as a network's maps have many shapes.
-    return lambda *tensors: traces.get_concrete_function(*tensors)(*tensors)
+
+    def call(*tensors: Tensor) -> Any:
+        any_shape = (tf.TensorSpec([None] * 4, tensor.dtype) for tensor in tensors)
+        return traces.get_concrete_function(*any_shape)(*tensors)
+
+    return call

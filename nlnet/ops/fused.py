@@ -33,6 +33,10 @@ class Fused:
     kernels: Kernels
     plain: Differentiable
 
+    @property
+    def window(self) -> Window:
+        return self.kernels.window
+
     def forward(self, x: Array) -> tuple[Array, None]:
         return _transformable(self.kernels.forward, lambda x: self.plain.forward(x)[0], x), None
 

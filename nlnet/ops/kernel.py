@@ -34,8 +34,7 @@ class Kernels:
     interpret: bool = False
 
     def forward(self, x: Array) -> Array:
-        batch, *sides, channels = x.shape
-        shape = (batch, *(pl.cdiv(side, self.window.stride) for side in sides), channels)
+        shape = self.window.result_shape(x.shape)
         return self._launch(_moment, shape, jnp.float32 if self.statistic == "mean" else x.dtype, x)
 
     def backward(self, x: Array, result: Array, grad: Array) -> Array:

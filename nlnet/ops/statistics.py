@@ -8,7 +8,8 @@ import dataclasses
 from keras import ops
 
 from nlnet.ops import compilation
-from nlnet.ops.compilation import Tensor, barrier
+from nlnet.ops.compilation import barrier
+from nlnet.ops.types import Tensor
 from nlnet.ops.windows import (
     COLUMNS,
     EPSILON,

@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from keras import ops
 
-from nlnet.ops.compilation import Tensor, barrier
+from nlnet.ops.compilation import barrier
+from nlnet.ops.types import Shape, Tensor
 
 EPSILON = 1e-6
 ROWS, COLUMNS = 1, 2
@@ -27,6 +28,10 @@ class Window:
     @property
     def dense(self) -> "Window":
         return Window(self.size)
+
+    def result_shape(self, shape: Shape) -> Shape:
+        batch, *sides, channels = shape
+        return (batch, *(side and -(-side // self.stride) for side in sides), channels)
 
     def pad(self, x: Tensor, *axes: int) -> Tensor:
         radius = self.size // 2

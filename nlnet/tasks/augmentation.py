@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from nlnet.data.source import IGNORED
-from nlnet.layers.types import Tensor
+from nlnet.ops.types import Tensor
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _QUANTILES = 1024

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from nlnet.layers.types import Tensor
+from nlnet.ops.types import Tensor
 from nlnet.tasks import augmentation
 from nlnet.tasks.task import Task, Totals, cross_entropy, shares_by_name
 

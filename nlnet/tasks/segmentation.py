@@ -12,7 +12,7 @@ from nlnet import pictures
 from nlnet.config import Config
 from nlnet.data.source import IGNORED, EvaluationBatch
 from nlnet.errors import UserError
-from nlnet.layers.types import Tensor
+from nlnet.ops.types import Tensor
 from nlnet.tasks import augmentation, upsampling
 from nlnet.tasks.task import Task, Totals, cross_entropy, shares_by_name
 

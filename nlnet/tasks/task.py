@@ -9,7 +9,7 @@ from PIL import Image
 
 from nlnet.config import Config
 from nlnet.data.source import EvaluationBatch
-from nlnet.layers.types import Tensor
+from nlnet.ops.types import Tensor
 
 Totals = dict[str, np.ndarray]
 

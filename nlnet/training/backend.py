@@ -1,4 +1,4 @@
-"""Picks Keras's backend, which must happen before Keras is imported."""
+"""Choices that must be made before Keras is imported: its backend, and TensorFlow's CPU library."""
 
 import os
 import platform
@@ -12,9 +12,6 @@ def select(name: str) -> None:
     if "keras" in sys.modules and (active := sys.modules["keras"].backend.backend()) != name:
         raise UserError(f"Keras already runs on {active}. Set KERAS_BACKEND={name} and restart.")
     os.environ["KERAS_BACKEND"] = name
-    if platform.machine() == "x86_64":
-        # TensorFlow turns oneDNN on for recent Intel CPUs only, but it is the faster on AMD's too.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if name == "jax":
         import_extra("jax", "jax")
     elif not is_installed("tensorflow"):
@@ -22,3 +19,13 @@ def select(name: str) -> None:
             "This needs TensorFlow: pip install tensorflow. "
             "Training and evaluation also run with --config.runtime.backend=jax."
         )
+
+
+def tune_for_training(images_at_once: int) -> None:
+    """Turns oneDNN on, which TensorFlow does for recent Intel CPUs only.
+
+    On others it halves a training step too, and changes little in inference. But there, in
+    TensorFlow 2.22, it convolves a batch of one image a hundred times more slowly.
+    """
+    if platform.machine() == "x86_64" and images_at_once > 1:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

@@ -41,7 +41,10 @@ class Engine(Primitives):
 
     @abc.abstractmethod
     def place(self, state: Mapping[str, np.ndarray]) -> None:
-        """Puts a copy of the state on every device, for trainers and predictors made later."""
+        """Puts a copy of the state on every device, before any trainer or predictor is made.
+
+        A later call replaces the same arrays, also for those that exist.
+        """
 
     @abc.abstractmethod
     def fetch(self) -> dict[str, np.ndarray]:

@@ -43,11 +43,13 @@ def evaluate(
     batch_size = batch_size or min(
         config.train.batch_size // config.train.accumulate, _DEVICE_BATCH * engine.devices
     )
+    evaluator = None
     for checkpoint in checkpoints:
         check_weights(checkpoint, model)
         engine.place({MODEL + path: array for path, array in checkpoint.weights().items()})
+        evaluator = evaluator or Evaluator(engine, model, task, class_names, batch_size)
         with engine.explained_errors():
-            evaluation = _with_bar(Evaluator(engine, model, task, class_names, batch_size), split)
+            evaluation = _with_bar(evaluator, split)
         if engine.is_chief:
             _save_pictures(
                 run, evaluation, f"{'data' if data_path else split_name}_{checkpoint.step}"

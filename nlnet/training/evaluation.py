@@ -42,7 +42,9 @@ class Evaluator:
     ) -> Evaluation | None:
         """None if `proceed`, which hears of each batch, turned false on any host."""
         engine, task = self.engine, self.task
-        host_batch = min(self.device_batch, -(-len(split) // engine.devices)) * engine.local_devices
+        # Never cut down to one image, which oneDNN is slow on: see `tune_for_training`.
+        enough = max(-(-len(split) // engine.devices), 2)
+        host_batch = min(self.device_batch, enough) * engine.local_devices
         totals, preview, abandoned = task.empty_totals(), None, False
         for batch in split.evaluation_batches(host_batch, engine.shard):
             logits = self.predict(batch.images)[: len(batch.targets)]

@@ -16,7 +16,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from nlnet.config import Config
 from nlnet.data.source import Shard, Source
 from nlnet.errors import UserError
-from nlnet.layers.types import Tensor
+from nlnet.ops.types import Tensor
+from nlnet.runs.checkpoints import scored_weights
 from nlnet.support.extras import is_installed
 from nlnet.training import hardware
 from nlnet.training.engine import Engine, Outcome, Predictor, Trainer
@@ -97,9 +98,10 @@ class JaxEngine(Engine):
             return jax.make_array_from_single_device_arrays(array.shape, sharding, copies)
 
         def predict(images: np.ndarray) -> np.ndarray:
-            alone = self.shard.count == 1
-            state = self._state if alone else jax.tree.map(on_this_host, self._state)
-            return np.asarray(forward(state, images))
+            weights = scored_weights(self._state)
+            if self.shard.count > 1:
+                weights = jax.tree.map(on_this_host, weights)
+            return np.asarray(forward(weights, images))
 
         return predict
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from keras import ops
 
 from nlnet.config import Config
-from nlnet.layers.types import Tensor
+from nlnet.ops.types import Tensor
 
 _ADAM_SECOND_DECAY, _ADAM_EPSILON = 0.999, 1e-8
 _ADADELTA_EPSILON = 1e-6

@@ -11,8 +11,8 @@ import numpy as np
 from keras import ops, tree
 
 from nlnet.layers.normalization import synchronized
-from nlnet.layers.types import Tensor
-from nlnet.runs.checkpoints import AVERAGE, MODEL, scored_weights, section
+from nlnet.ops.types import Tensor
+from nlnet.runs.checkpoints import AVERAGE, MODEL, section
 from nlnet.tasks.task import Task
 from nlnet.training.optimizers import OPTIMIZERS, moving_average
 
@@ -158,9 +158,8 @@ class TrainingStep:
         return [f"optimizer/{slot}/{path}" for slot in self.optimizer.slots]
 
 
-def infer(model: keras.Model, state: State, images: Tensor) -> Tensor:
-    """The logits that the state's scored weights give."""
-    weights = scored_weights(state)
+def infer(model: keras.Model, weights: State, images: Tensor) -> Tensor:
+    """The logits that these weights give, which are named by their variables' paths."""
     trainable = [weights[variable.path] for variable in model.trainable_variables]
     non_trainable = [weights[variable.path] for variable in model.non_trainable_variables]
     return model.stateless_call(trainable, non_trainable, images, training=False)[0]

@@ -12,7 +12,8 @@ import tensorflow as tf
 from nlnet.config import Config
 from nlnet.data.source import Shard, Source
 from nlnet.errors import UserError
-from nlnet.layers.types import Tensor
+from nlnet.ops.types import Tensor
+from nlnet.runs.checkpoints import scored_weights
 from nlnet.training import hardware
 from nlnet.training.engine import Engine, Outcome, Predictor, Trainer
 from nlnet.training.step import Batch, TrainingStep, infer
@@ -67,6 +68,10 @@ class TensorFlowEngine(Engine):
         return function
 
     def place(self, state: Mapping[str, np.ndarray]) -> None:
+        if self._variables:
+            for name, variable in self._variables.items():
+                variable.assign(state[name])
+            return
         # Every replica works out the same update and writes its own copy: nothing to aggregate.
         with self.strategy.scope():
             self._variables = {
@@ -101,7 +106,7 @@ class TensorFlowEngine(Engine):
             return dataset.rebatch(size, drop_remainder=True)
 
         def replica_step(batch: Batch, rate: Tensor) -> Tensor:
-            state, loss = step(self._read_state(), batch, rate)
+            state, loss = step(_read(self._variables), batch, rate)
             writes = [self._variables[k].assign(v, read_value=False) for k, v in state.items()]
             with tf.control_dependencies(writes):  # so that the loss marks the step's end
                 return tf.identity(loss)
@@ -126,10 +131,11 @@ class TensorFlowEngine(Engine):
 
     def predictor(self, model: keras.Model) -> Predictor:
         forward = self.compiled(functools.partial(infer, model))
+        weights = scored_weights(self._variables)
 
         @tf.function(autograph=False)
         def run(images: Any) -> Any:
-            logits = self.strategy.run(lambda x: forward(self._read_state(), x), (images,))
+            logits = self.strategy.run(lambda x: forward(_read(weights), x), (images,))
             return self.strategy.experimental_local_results(logits)
 
         def predict(images: np.ndarray) -> np.ndarray:
@@ -156,9 +162,6 @@ class TensorFlowEngine(Engine):
         except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as e:
             raise UserError(f"{hardware.LOST_HOST} ({e.message[:200]})") from e
 
-    def _read_state(self) -> dict[str, Tensor]:
-        return {name: variable.read_value() for name, variable in self._variables.items()}
-
     def _on_first_device(self, per_replica: Any) -> Any:
         return self.strategy.experimental_local_results(per_replica)[0]
 
@@ -167,6 +170,10 @@ class TensorFlowEngine(Engine):
         return self.strategy.experimental_distribute_values_from_function(
             lambda context: tf.constant(parts[context.replica_id_in_sync_group % len(parts)])
         )
+
+
+def _read(variables: Mapping[str, tf.Variable]) -> dict[str, Tensor]:
+    return {name: variable.read_value() for name, variable in variables.items()}
 
 
 def _time_of(tensor: Tensor) -> Tensor:

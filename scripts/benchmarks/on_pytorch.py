@@ -16,10 +16,11 @@ torch.backends.cudnn.benchmark = True
 
 
 def deviation(x: Tensor) -> Tensor:
-    wide = x.float()
-    mean, mean_square = (
-        functional.avg_pool2d(v, 5, 1, 2, count_include_pad=False) for v in (wide, wide * wide)
-    )
+    # Padded apart: with its own padding, the pool's CUDA gradient is wrong for channels last.
+    # https://github.com/pytorch/pytorch/issues/188344
+    wide = functional.pad(x, (2, 2, 2, 2)).float()
+    inside = functional.avg_pool2d(torch.ones(1, 1, *x.shape[2:], device=DEVICE), 5, 1, 2)
+    mean, mean_square = (functional.avg_pool2d(v, 5, 1) / inside for v in (wide, wide * wide))
     return ((mean_square - mean * mean).clamp(min=0) + 1e-6).sqrt().to(x.dtype)
 
 

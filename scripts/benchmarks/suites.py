@@ -14,7 +14,7 @@ from benchmarks.on_keras import Function, Step
 from benchmarks.problems import Maps, Training
 from nlnet.config import from_values
 from nlnet.data.source import NOISE
-from nlnet.ops import local_statistic, xla_only
+from nlnet.ops import local_statistic, portable, xla_only
 from nlnet.ops.compilation import on_jax_gpu
 from nlnet.support.extras import is_installed
 from nlnet.training.engine import create_engine
@@ -57,7 +57,7 @@ class Suites:
 
     def tsc_net(self) -> Iterator[Work]:
         values = {"model.name": "tsc_net", "model.width": 32, "train.optimizer": "adadelta"}
-        batch_size = max(self.batch_size // 8, 1)
+        batch_size = max(self.batch_size // 8, 2)
         yield self._steps("TSC-Net", *self._training("segmentation", values, batch_size, 256, 21))
 
     def layers(self) -> Iterator[Work]:
@@ -73,7 +73,7 @@ class Suites:
         for name, options in variants.items():
             function = Function(functools.partial(local_statistic, **options), maps, self.xla)
             yield Work(f"{name} with backward, {maps.shape}", {"nlnet": function})
-        for side, channels in (7, 2048), (57, 255), (224, 3):
+        for side, channels in (7, 2048), (14, 1024), (57, 255), (224, 3):
             yield self._deviation(self._maps(side, channels))
 
     def inference(self) -> Iterator[Work]:
@@ -83,8 +83,11 @@ class Suites:
             for nlconv in (False, True):
                 values = {"model.name": f"resnet{depth}", "model.nlconv": nlconv}
                 model = model_in(self.precision, from_values("classification", values), 1000, 3)
-                title = f"ResNet-{depth}{' with NLConv' * nlconv}, one image"
-                yield Work(title, {"nlnet": Function(model, image, self.xla, backward=False)})
+                forms = {"nlnet": Function(model, image, self.xla, backward=False)}
+                if nlconv:
+                    with portable():
+                        forms["as exported"] = Function(model, image, self.xla, backward=False)
+                yield Work(f"ResNet-{depth}{' with NLConv' * nlconv}, one image", forms)
 
     def _deviation(self, maps: Maps) -> Work:
         contenders = self._ours(lambda: Function(local_statistic, maps, self.xla))

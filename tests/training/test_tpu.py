@@ -9,6 +9,7 @@ import tensorflow as tf
 from nlnet.config import load
 from nlnet.data import NOISE, open_source
 from nlnet.errors import UserError
+from nlnet.runs.checkpoints import scored_weights
 from nlnet.tasks import create_task
 from nlnet.training import hardware
 from nlnet.training.engine import create_engine
@@ -100,7 +101,7 @@ def test_every_configs_steps_lower_to_xla_with_static_shapes(name):
 
     @tf.function(jit_compile=True, autograph=False)
     def both_steps(state, batch, rate):
-        return step(state, batch, rate), infer(model, state, batch["image"])
+        return step(state, batch, rate), infer(model, scored_weights(state), batch["image"])
 
     # XLA refuses string and host operations, and marks a dynamic dimension with "<=".
     program = both_steps.experimental_get_compiler_ir(state, batch, tf.ones(()))("hlo")

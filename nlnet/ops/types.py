@@ -1,4 +1,4 @@
-"""Names for what Keras passes to a layer."""
+"""Names for what Keras passes to a layer or an operation."""
 
 from typing import Any, TypeAlias
 

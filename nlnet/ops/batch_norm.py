@@ -1,0 +1,14 @@
+"""Batch normalisation as TensorFlow's one operation, for CPUs, where nothing fuses its steps."""
+
+import tensorflow as tf
+
+
+def in_training(
+    x: tf.Tensor, scale: tf.Tensor, offset: tf.Tensor, epsilon: float
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """The result, and the batch's mean and variance."""
+    result, mean, unbiased, *_ = tf.raw_ops.FusedBatchNormV3(
+        x=x, scale=scale, offset=offset, mean=[], variance=[], epsilon=epsilon
+    )
+    count = tf.cast(tf.reduce_prod(tf.shape(x, tf.int64)[:-1]), x.dtype)
+    return result, mean, unbiased * (1 - 1 / count)
