@@ -104,6 +104,8 @@ def plain(function: Callable[..., Any]) -> Callable[..., Any]:
 def finished(dataset: Dataset) -> Dataset:
     options = tf.data.Options()
     options.deterministic = True
+    # Closing an iterator waits for the tuner's thread, which can sleep on for up to a minute.
+    options.autotune.enabled = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.prefetch(2).with_options(options)
 

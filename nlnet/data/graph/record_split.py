@@ -22,6 +22,7 @@ from nlnet.data.source import IGNORED, Shard
 from nlnet.data.views import evaluation_view
 from nlnet.data.windows import crops_at_random, nearest_indices
 from nlnet.errors import UserError
+from nlnet.support.threads import CORES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +104,7 @@ class RecordSplit(GraphSplit):
                 yield batch["image"], batch["label"].tolist()
             return
         # Masks keep their own sizes, so they leave tf.data one by one.
-        examples = arrays(finished(rows.map(plain(example), tf.data.AUTOTUNE).prefetch(batch_size)))
+        examples = arrays(finished(rows.map(plain(example), CORES).prefetch(batch_size)))
         while group := list(itertools.islice(examples, batch_size)):
             images = np.stack([each["image"] for each in group])
             yield images, [each["label"].astype(np.int16) for each in group]
