@@ -49,12 +49,15 @@ class TranslatedSkip(keras.Layer):
         return [self._roll(x, direction) for x, direction in zip(maps, directions, strict=True)]
 
     def _roll(self, x: Tensor, direction: tuple[int, int]) -> Tensor:
-        # LiteRT has no roll, and the gradient of two slices is two maps of mostly zeros.
-        for axis, sign in enumerate(direction, start=1):
-            if sign:
-                size = ops.shape(x)[axis]
-                cut = -sign * (size * self.level // (self.depth + 1)) % size
-                x = ops.concatenate(ops.split(x, [cut], axis)[::-1], axis)
+        # Slices, because LiteRT has no roll.
+        down, right = direction
+        _, height, width, _ = ops.shape(x)
+        if down:
+            cut = -down * (height * self.level // (self.depth + 1))
+            x = ops.concatenate([x[:, cut:], x[:, :cut]], axis=1)
+        if right:
+            cut = -right * (width * self.level // (self.depth + 1))
+            x = ops.concatenate([x[:, :, cut:], x[:, :, :cut]], axis=2)
         return x
 
     def compute_output_shape(self, input_shape: list[Shape]) -> Shape:

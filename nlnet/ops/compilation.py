@@ -36,7 +36,7 @@ def portable() -> contextlib.AbstractContextManager[None]:
 
 
 def xla_only() -> contextlib.AbstractContextManager[None]:
-    """Within this, layers on JAX trace as they do on TensorFlow and TPUs, without kernels."""
+    """Within this, layers leave out what is written for one device only, such as the kernels."""
     return _taking("xla")
 
 

@@ -18,8 +18,8 @@ from nlnet.ops.windows import Window
 
 def apply(plain: Differentiable, window: Window, statistic: str, x: Array) -> Array:
     """The kernels where they apply, and otherwise `plain`, which computes the same."""
-    # They index with 32 bits and add in float32.
-    if not 0 < x.size < 2**31 or x.dtype == "float64":
+    # They index with 32 bits, add in float32, and read runs of channels, too short in pictures.
+    if not 0 < x.size < 2**31 or x.dtype == "float64" or x.shape[-1] <= 3:
         return compilation.apply(plain, x)
     return jax.lax.platform_dependent(
         x,

@@ -1,6 +1,7 @@
 """The commands as a user runs them, on one small classification run."""
 
 import json
+import os
 import shutil
 import threading
 
@@ -12,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nlnet.cli import main
 from nlnet.runs import Checkpoint, Run
-from nlnet.training.evaluate import follow
+from nlnet.training.evaluate import evaluate, follow
 from tests.training import tiny
 
 COLOURS = {"blue": (30, 30, 220), "red": (220, 30, 30)}
@@ -106,6 +107,35 @@ def test_following_yields_new_checkpoints_until_the_last(workdir, tmp_path):
     assert next(checkpoints).step == 5
     threading.Timer(0.1, run.checkpoints.write, [Checkpoint(40, {})]).start()
     assert [checkpoint.step for checkpoint in checkpoints] == [40]
+
+
+def test_each_checkpoint_in_a_row_is_scored_with_its_own_weights(workdir):
+    run = Run.open(workdir)
+    checkpoints = [run.checkpoints.read(which) for which in ("best", "latest")]
+    losses = {s["step"]: s["loss"] for s in evaluate(run, run.config, iter(checkpoints))}
+    recorded = {record["step"]: record["val_loss"] for record in tiny.history(workdir)}
+    assert len(losses) == 2
+    assert losses == pytest.approx({step: recorded[step] for step in losses}, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "expected"),
+    [
+        ([], {}, "1"),
+        ([], {"TF_ENABLE_ONEDNN_OPTS": "0"}, "0"),
+        (["train.batch_size=1"], {}, None),
+        (["train.accumulate=4", "runtime.cpu_devices=2"], {}, None),
+        ([], {"TF_CONFIG": "{}"}, None),
+    ],
+)
+def test_onednn_is_turned_on_only_where_no_step_convolves_a_lone_image(
+    monkeypatch, tmp_path, settings, variables, expected
+):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("nlnet.training.train.train", lambda *_: None)
+    monkeypatch.setattr(os, "environ", {"TF_CPP_MIN_LOG_LEVEL": "2"} | variables)
+    assert main(train_arguments(tmp_path, tmp_path, *settings)) == 0
+    assert os.environ.get("TF_ENABLE_ONEDNN_OPTS") == expected
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,10 @@ def run(data):
     return take(train_split(data), 3 * STEPS)
 
 
+def test_no_tuner_can_hold_up_an_iterator_that_is_closed(data):
+    assert train_split(data).training_dataset(0, Shard()).options().autotune.enabled is False
+
+
 def test_an_epoch_has_no_example_twice_and_a_new_order(run):
     epochs = [greys(run[start : start + STEPS]) for start in range(0, len(run), STEPS)]
     for epoch in epochs:

@@ -13,6 +13,11 @@ AXES = (0, 1, 2)
 SCALE, OFFSET = np.array([[0.5, 1, 2], [1, 0, -1]], np.float32)
 
 
+@pytest.fixture(autouse=True, params=[True, False], ids=["cpu", "accelerator"])
+def each_form(request, monkeypatch):
+    monkeypatch.setattr("nlnet.ops.compilation.has_only_cpus", lambda: request.param)
+
+
 def built(**settings):
     layer = BatchNorm(**settings)
     layer.build(X.shape)
@@ -43,6 +48,12 @@ def test_training_uses_the_batch_and_moves_the_statistics(policy, tolerance):
     np.testing.assert_allclose(tf.cast(result, tf.float32), expected, atol=tolerance)
     np.testing.assert_allclose(layer.moving_mean, 0.1 * X.mean(AXES), atol=tolerance / 50)
     np.testing.assert_allclose(layer.moving_variance, 0.9 + 0.1 * X.var(AXES), atol=tolerance / 50)
+
+
+def test_a_single_pixel_has_no_variance():
+    layer = built()
+    np.testing.assert_allclose(layer(X[:1, :1, :1], training=True)[0, 0, 0], OFFSET, atol=1e-3)
+    np.testing.assert_allclose(layer.moving_variance, 0.9, rtol=1e-6)
 
 
 def test_the_gradient_flows_through_the_moments():

@@ -109,6 +109,7 @@ def test_the_kernels_lower_inside_shard_map(kernels_in):
         (portable, {}),
         (contextlib.nullcontext, {"platform": "cpu"}),
         (contextlib.nullcontext, {"shape": (2048, 64, 64, 256)}),
+        (contextlib.nullcontext, {"shape": (8, 14, 14, 3)}),
     ],
 )
 def test_the_kernels_give_way(kernels_in, context, options):

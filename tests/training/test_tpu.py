@@ -86,7 +86,8 @@ def test_precision_follows_the_hardware():
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_every_configs_steps_lower_to_xla_with_static_shapes(name):
+def test_every_configs_steps_lower_to_xla_with_static_shapes(name, monkeypatch):
+    monkeypatch.setattr("nlnet.ops.compilation.has_only_cpus", lambda: False)
     config = load(name)
     smaller = {"model.depth": 2} if config.task == "segmentation" else {"model.name": "resnet18"}
     config = load(name, smaller | {"model.width": 2, "data.image_size": 32})
