@@ -25,7 +25,7 @@ def main() -> None:
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
-    backend.tune_for_training(1 if "inference" in options.suites else options.batch_size or 2)
+    backend.tune_for_batches(1 if "inference" in options.suites else options.batch_size or 2)
     backend.select(options.backend)
     from benchmarks import contest, suites
 

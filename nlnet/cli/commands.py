@@ -18,9 +18,7 @@ _MOST_CLASSES_LISTED = 50
 
 def train(arguments: Namespace) -> None:
     config = configs.load(arguments.config, arguments.overrides)
-    if "TF_CONFIG" not in os.environ:  # Otherwise a device's share is not known yet.
-        groups = config.runtime.cpu_devices * config.train.accumulate
-        backend.tune_for_training(config.train.batch_size // groups)
+    _tune_for(config)
     frameworks.start(config.runtime.backend)
     from nlnet.training.train import train
 
@@ -31,6 +29,7 @@ def eval(arguments: Namespace) -> None:
     run = Run.open(arguments.workdir)
     config = _for_this_machine(run.config, arguments.overrides)
     chosen = [] if arguments.follow else [run.checkpoints.read(arguments.checkpoint)]
+    _tune_for(config, arguments.batch_size)
     frameworks.start(config.runtime.backend)
     from nlnet.training.evaluate import evaluate, follow
 
@@ -50,7 +49,10 @@ def export(arguments: Namespace) -> None:
 
 
 def predict(arguments: Namespace) -> None:
-    Run.open(arguments.workdir)
+    from nlnet.serving.inputs import default_batch_size
+
+    run = Run.open(arguments.workdir)
+    backend.tune_for_batches(arguments.batch_size or default_batch_size(run.config))
     frameworks.start("tensorflow")
     from nlnet.serving.predict import predict
 
@@ -96,6 +98,12 @@ def report(arguments: Namespace) -> None:
 
     print(report(arguments.runs, arguments.out))
     print(f"The whole report: {arguments.out.rstrip('/')}/{PAGE}")
+
+
+def _tune_for(config: configs.Config, batch_size: int | None = None) -> None:
+    if "TF_CONFIG" not in os.environ:  # With it, a device's share is not known yet.
+        batch_size = batch_size or config.train.batch_size // config.train.accumulate
+        backend.tune_for_batches(batch_size // config.runtime.cpu_devices)
 
 
 def _for_this_machine(config: configs.Config, overrides: dict[str, str]) -> configs.Config:

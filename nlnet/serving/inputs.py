@@ -1,4 +1,4 @@
-"""Finds the files that `predict` labels, and refuses bad ones before any work."""
+"""What `predict` labels and how many at a time. Bad files are refused before any work."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from etils import epath
 
+from nlnet.config import Config
 from nlnet.data.decoding import read_header
 from nlnet.data.listing import is_clutter, list_images
 from nlnet.data.segmentation.volumes import read_shape
@@ -13,6 +14,7 @@ from nlnet.errors import UserError
 
 VOLUME = "NIfTI"
 _VOLUME_SUFFIXES = (".nii", ".nii.gz")
+_BATCH_PIXELS, _LARGEST_BATCH = 1 << 19, 64
 
 
 class Input(NamedTuple):
@@ -58,3 +60,7 @@ def _list_volumes(top: str) -> list[str]:
 
 def _is_inside(path: epath.PathLike, folder: epath.PathLike) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def default_batch_size(config: Config) -> int:
+    return min(-(-_BATCH_PIXELS // config.data.image_size**2), _LARGEST_BATCH)

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from nlnet.config import Config
 from nlnet.data.views import array_view
+from nlnet.serving.inputs import default_batch_size
 from nlnet.support.threads import CORES, read_ahead
 
-_BATCH_PIXELS, _LARGEST_BATCH = 1 << 19, 64
 THREADS = min(CORES, 8)  # each may hold a whole decoded sheet
 
 Item = TypeVar("Item")
@@ -25,7 +25,7 @@ class Network:
     def __init__(self, model: keras.Model, config: Config, batch_size: int | None) -> None:
         size = config.data.image_size
         self.channels, self.num_classes = model.input_shape[-1], model.output_shape[-1]
-        self.batch_size = batch_size or min(-(-_BATCH_PIXELS // size**2), _LARGEST_BATCH)
+        self.batch_size = batch_size or default_batch_size(config)
         self.view = array_view(config, self.channels)
         self._logits = traced(model, (None, size, size, self.channels))
 
@@ -34,7 +34,7 @@ class Network:
     ) -> Iterator[tuple[Result, np.ndarray]]:
         """`prepare` gives a note and a view, in threads. Yields each note with its logits."""
         prepared = read_ahead(prepare, items, self.batch_size, THREADS)
-        length = 0
+        length = min(self.batch_size, 2)  # oneDNN is slow on one image: see `tune_for_batches`
         while batch := list(itertools.islice(prepared, self.batch_size)):
             notes, views = zip(*batch, strict=True)
             # The last batch is filled up, since the statistics are compiled anew for each shape.

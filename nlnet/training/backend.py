@@ -21,11 +21,11 @@ def select(name: str) -> None:
         )
 
 
-def tune_for_training(images_at_once: int) -> None:
+def tune_for_batches(images_at_once: int) -> None:
     """Turns oneDNN on, which TensorFlow does for recent Intel CPUs only.
 
-    On others it halves a training step too, and changes little in inference. But there, in
-    TensorFlow 2.22, it convolves a batch of one image a hundred times more slowly.
+    It is the faster on others too. But there, in TensorFlow 2.22, it convolves a batch of one
+    image a hundred times more slowly.
     """
     if platform.machine() == "x86_64" and images_at_once > 1:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

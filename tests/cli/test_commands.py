@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -136,6 +137,27 @@ def test_onednn_is_turned_on_only_where_no_step_convolves_a_lone_image(
     monkeypatch.setattr(os, "environ", {"TF_CPP_MIN_LOG_LEVEL": "2"} | variables)
     assert main(train_arguments(tmp_path, tmp_path, *settings)) == 0
     assert os.environ.get("TF_ENABLE_ONEDNN_OPTS") == expected
+
+
+@pytest.mark.parametrize("command", ["eval", "predict"])
+def test_a_lone_picture_is_not_convolved_alone(monkeypatch, workdir, photos, tmp_path, command):
+    folder, batches, convolve = tmp_path / "one", [], keras.layers.Conv2D.convolution_op
+
+    def recorded(layer, x, kernel):
+        if not tf.executing_eagerly():
+            with tf.control_dependencies([tf.numpy_function(batches.append, [tf.shape(x)[0]], [])]):
+                x = tf.identity(x)
+        return convolve(layer, x, kernel)
+
+    monkeypatch.setattr(keras.layers.Conv2D, "convolution_op", recorded)
+    (folder / "red").mkdir(parents=True)
+    shutil.copy(photos / "val/red/0.jpg", folder / "red")
+    options = {
+        "eval": [f"--data={folder}"],
+        "predict": [f"--input={folder}", f"--out={tmp_path / 'out'}"],
+    }
+    assert main([command, f"--workdir={workdir}", *options[command]]) == 0
+    assert set(batches) == {2}
 
 
 @pytest.mark.parametrize(
