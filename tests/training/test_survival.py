@@ -108,3 +108,15 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
     assert main(tiny.arguments(workdir, {"train.steps": 20})) == 1
     assert "finite by step 14. The checkpoint of step 12 is intact" in capsys.readouterr().err
     tiny.assert_same_state(workdir, reference)
+
+
+def test_the_process_ends_while_images_are_still_being_read_ahead(tmp_path):
+    slow_reads = """
+import time
+from nlnet.data import example_split
+quick = example_split.ExampleSplit._stack
+example_split.ExampleSplit._stack = lambda *arguments: time.sleep(4) or quick(*arguments)
+"""
+    with tiny.process(tiny.arguments(tmp_path, {"train.steps": 1}), prelude=slow_reads) as started:
+        tiny.wait_until(lambda: tiny.has_checkpoint(tmp_path), started)
+        assert started.wait(timeout=90) == 0

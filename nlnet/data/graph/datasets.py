@@ -1,6 +1,8 @@
 """What all tf.data pipelines share."""
 
 import abc
+import atexit
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -20,6 +22,10 @@ Rows = dict[str, tf.Tensor]
 
 _PIXELS_PER_CHUNK = 2**20
 _LARGEST_CHUNK = 128
+
+# Closing an iterator waits for its reads, and those that call Python never end once the interpreter
+# is shutting down. Graphs hold their iterators in cycles, so collect them before that.
+atexit.register(gc.collect)
 
 
 class GraphSplit(Split):
