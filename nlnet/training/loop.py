@@ -86,7 +86,8 @@ class Loop:
 
     def _call_engine(self, most_steps: int, tally: _Tally) -> None:
         warm = self._warm
-        steps = max(int(_SECONDS_PER_CALL * warm.steps / warm.seconds), 1) if warm.steps else 1
+        # At most as many as so far, since the first steps are quick on input that was read ahead.
+        steps = max(int(warm.steps * _SECONDS_PER_CALL / max(warm.seconds, _SECONDS_PER_CALL)), 1)
         trace: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if self.profile_steps and self.step > self._first_step:
             steps, self.profile_steps = self.profile_steps, 0
