@@ -7,7 +7,7 @@ import argparse
 import os
 import sys
 
-from nlnet.training import backend
+from nlnet.training import backend, onednn
 
 SUITES = ("deviation", "resnet", "nlconv", "nlpool", "tsc_net", "layers", "inference")
 
@@ -25,7 +25,8 @@ def main() -> None:
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
-    backend.tune_for_batches(1 if "inference" in options.suites else options.batch_size or 2)
+    fewest_images = 1 if "inference" in options.suites else options.batch_size or 2
+    onednn.choose(fewest_images, smallest_map=7 // options.shrink)
     backend.select(options.backend)
     from benchmarks import contest, suites
 

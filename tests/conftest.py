@@ -4,13 +4,13 @@ import os
 import pytest
 from hypothesis import settings
 
-from nlnet.training import backend
+from nlnet.training import backend, onednn
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # With networks this small, optimising compiled code and sharing out one operation cost the most.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
-backend.tune_for_batches(images_at_once=2)
+onednn.choose(images_at_once=2)
 backend.select(os.environ.get("KERAS_BACKEND", "tensorflow"))
 
 settings.register_profile("nlnet", derandomize=True, deadline=None, max_examples=15, database=None)

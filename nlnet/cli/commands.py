@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import shlex
 from argparse import Namespace
 
@@ -11,14 +10,14 @@ from nlnet.cli import frameworks
 from nlnet.errors import UserError
 from nlnet.runs import Run
 from nlnet.support.extras import is_installed
-from nlnet.training import backend
+from nlnet.training import onednn
 
 _MOST_CLASSES_LISTED = 50
 
 
 def train(arguments: Namespace) -> None:
     config = configs.load(arguments.config, arguments.overrides)
-    _tune_for(config)
+    onednn.choose_for_run(config, training=True)
     frameworks.start(config.runtime.backend)
     from nlnet.training.train import train
 
@@ -29,7 +28,7 @@ def eval(arguments: Namespace) -> None:
     run = Run.open(arguments.workdir)
     config = _for_this_machine(run.config, arguments.overrides)
     chosen = [] if arguments.follow else [run.checkpoints.read(arguments.checkpoint)]
-    _tune_for(config, arguments.batch_size)
+    onednn.choose_for_run(config, training=False, batch_size=arguments.batch_size)
     frameworks.start(config.runtime.backend)
     from nlnet.training.evaluate import evaluate, follow
 
@@ -52,7 +51,7 @@ def predict(arguments: Namespace) -> None:
     from nlnet.serving.inputs import default_batch_size
 
     run = Run.open(arguments.workdir)
-    backend.tune_for_batches(arguments.batch_size or default_batch_size(run.config))
+    onednn.choose(arguments.batch_size or default_batch_size(run.config))
     frameworks.start("tensorflow")
     from nlnet.serving.predict import predict
 
@@ -98,12 +97,6 @@ def report(arguments: Namespace) -> None:
 
     print(report(arguments.runs, arguments.out))
     print(f"The whole report: {arguments.out.rstrip('/')}/{PAGE}")
-
-
-def _tune_for(config: configs.Config, batch_size: int | None = None) -> None:
-    if "TF_CONFIG" not in os.environ:  # With it, a device's share is not known yet.
-        batch_size = batch_size or config.train.batch_size // config.train.accumulate
-        backend.tune_for_batches(batch_size // config.runtime.cpu_devices)
 
 
 def _for_this_machine(config: configs.Config, overrides: dict[str, str]) -> configs.Config:

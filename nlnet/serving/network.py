@@ -34,7 +34,7 @@ class Network:
     ) -> Iterator[tuple[Result, np.ndarray]]:
         """`prepare` gives a note and a view, in threads. Yields each note with its logits."""
         prepared = read_ahead(prepare, items, self.batch_size, THREADS)
-        length = min(self.batch_size, 2)  # oneDNN is slow on one image: see `tune_for_batches`
+        length = min(self.batch_size, 2)  # oneDNN is slow on one image
         while batch := list(itertools.islice(prepared, self.batch_size)):
             notes, views = zip(*batch, strict=True)
             # The last batch is filled up, since the statistics are compiled anew for each shape.

@@ -1,7 +1,6 @@
-"""Choices that must be made before Keras is imported: its backend, and TensorFlow's CPU library."""
+"""Picks Keras's backend, which must happen before Keras is imported."""
 
 import os
-import platform
 import sys
 
 from nlnet.errors import UserError
@@ -19,13 +18,3 @@ def select(name: str) -> None:
             "This needs TensorFlow: pip install tensorflow. "
             "Training and evaluation also run with --config.runtime.backend=jax."
         )
-
-
-def tune_for_batches(images_at_once: int) -> None:
-    """Turns oneDNN on, which TensorFlow does for recent Intel CPUs only.
-
-    It is the faster on others too. But there, in TensorFlow 2.22, it convolves a batch of one
-    image a hundred times more slowly.
-    """
-    if platform.machine() == "x86_64" and images_at_once > 1:
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

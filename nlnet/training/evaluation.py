@@ -42,7 +42,7 @@ class Evaluator:
     ) -> Evaluation | None:
         """None if `proceed`, which hears of each batch, turned false on any host."""
         engine, task = self.engine, self.task
-        # Never cut down to one image, which oneDNN is slow on: see `tune_for_batches`.
+        # Never cut down to one image, which oneDNN is slow on.
         enough = max(-(-len(split) // engine.devices), 2)
         host_batch = min(self.device_batch, enough) * engine.local_devices
         totals, preview, abandoned = task.empty_totals(), None, False

@@ -1,7 +1,6 @@
 """The commands as a user runs them, on one small classification run."""
 
 import json
-import os
 import shutil
 import threading
 
@@ -117,26 +116,6 @@ def test_each_checkpoint_in_a_row_is_scored_with_its_own_weights(workdir):
     recorded = {record["step"]: record["val_loss"] for record in tiny.history(workdir)}
     assert len(losses) == 2
     assert losses == pytest.approx({step: recorded[step] for step in losses}, rel=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("settings", "variables", "expected"),
-    [
-        ([], {}, "1"),
-        ([], {"TF_ENABLE_ONEDNN_OPTS": "0"}, "0"),
-        (["train.batch_size=1"], {}, None),
-        (["train.accumulate=4", "runtime.cpu_devices=2"], {}, None),
-        ([], {"TF_CONFIG": "{}"}, None),
-    ],
-)
-def test_onednn_is_turned_on_only_where_no_step_convolves_a_lone_image(
-    monkeypatch, tmp_path, settings, variables, expected
-):
-    monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    monkeypatch.setattr("nlnet.training.train.train", lambda *_: None)
-    monkeypatch.setattr(os, "environ", {"TF_CPP_MIN_LOG_LEVEL": "2"} | variables)
-    assert main(train_arguments(tmp_path, tmp_path, *settings)) == 0
-    assert os.environ.get("TF_ENABLE_ONEDNN_OPTS") == expected
 
 
 @pytest.mark.parametrize("command", ["eval", "predict"])

@@ -1,0 +1,36 @@
+"""Whether TensorFlow convolves with oneDNN on CPUs, which it settles when it is imported.
+
+It does so on recent Intel CPUs only, but oneDNN is the faster on AMD's too. There are two
+exceptions in TensorFlow 2.22, where with AVX2 it falls back to plain loops that take a hundred
+times as long: a batch of one image, and a kernel's gradient on a map that is smaller than it.
+"""
+
+import os
+import platform
+
+from nlnet.config import Config
+
+_KERNEL_SIDE = 3
+
+
+def choose(images_at_once: int, smallest_map: int = _KERNEL_SIDE) -> None:
+    """The user's own setting wins. `smallest_map` is a side, and matters in training only."""
+    if platform.machine() == "x86_64":
+        is_faster = images_at_once > 1 and smallest_map >= _KERNEL_SIDE
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(is_faster)))
+
+
+def choose_for_run(config: Config, training: bool, batch_size: int | None = None) -> None:
+    if "TF_CONFIG" in os.environ:  # A device's share of the batch is not known yet.
+        return
+    batch_size = batch_size or config.train.batch_size // config.train.accumulate
+    side = _smallest_map(config) if training else _KERNEL_SIDE
+    choose(batch_size // config.runtime.cpu_devices, side)
+
+
+def _smallest_map(config: Config) -> int:
+    if config.task == "segmentation":
+        halvings = config.model.depth - 1
+    else:
+        halvings = 5 if config.model.stem == "imagenet" else 3
+    return -(-config.data.image_size // 2**halvings)
