@@ -133,7 +133,9 @@ def _for_tensorflow(statistic: Differentiable, compile: bool) -> Callable[[Tenso
 
     @tf.custom_gradient
     def function(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        result, saved = forward(x)
+        x.shape.assert_has_rank(4)
+        # An eager tape would otherwise try to differentiate the compiled function as well.
+        result, saved = forward(tf.stop_gradient(x))
         result.set_shape(statistic.window.result_shape(x.shape))
 
         def gradient(grad: Tensor) -> Tensor:

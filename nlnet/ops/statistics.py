@@ -77,9 +77,10 @@ class Separable:
 
 @dataclasses.dataclass(frozen=True)
 class FromColumnMeans:
-    """The same for float32 on CPUs, in fewer passes over memory.
+    """Separable's statistic for float32 on CPUs, in fewer passes over memory.
 
-    It keeps the mean of each window's middle column. The gradient gets the window's from those.
+    It keeps the mean of each window's middle column, and nothing else. Rounding those means costs
+    as much precision as rounding the input once more would.
     """
 
     window: Window
@@ -91,37 +92,37 @@ class FromColumnMeans:
         return Window(2 * self.window.size - 1)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The variance is that within a window's columns plus that between their means."""
         window, radius = self.window.dense, self.window.size // 2
-        pixels, inside = window.stored_taps(x, ROWS), window.inside(x, ROWS)
-        shift = add(distances(pixels, pixels[radius], inside)) * (1 / add(inside))
-        (kept,) = barrier(self._reach.pad(pixels[radius] + shift, COLUMNS))
-        means = self._reach.taps(kept, COLUMNS)[radius : radius + window.size]
-        within = add([d * d for d in distances(pixels, means[radius], inside)]) * (1 / add(inside))
+        rows, columns = window.inside(x, ROWS), window.inside(x, COLUMNS)
+        pixels = window.stored_taps(x, ROWS)
+        shift = add(distances(pixels, pixels[radius], rows)) * (1 / add(rows))
+        (column_means,) = barrier(self._reach.pad(pixels[radius] + shift, COLUMNS))
+        means = self._reach.taps(column_means, COLUMNS)[radius : radius + window.size]
+        within = add([d * d for d in distances(pixels, means[radius], rows)]) * (1 / add(rows))
+        _, between = mean_and_variance(distances(means, means[radius], columns), columns)
+        variance = between + add(window.stored_taps(within, COLUMNS)) * (1 / add(columns))
+        return _finish(ops.relu(self.window.centres(variance)), self.statistic), column_means
 
-        inside = window.inside(x, COLUMNS)
-        _, between = mean_and_variance(distances(means, means[radius], inside), inside)
-        variance = between + add(window.stored_taps(within, COLUMNS)) * (1 / add(inside))
-        result = _finish(ops.relu(self.window.centres(variance)), self.statistic)
-        return result, kept
-
-    def backward(self, x: Tensor, result: Tensor, kept: Tensor, grad: Tensor) -> Tensor:
+    def backward(self, x: Tensor, result: Tensor, column_means: Tensor, grad: Tensor) -> Tensor:
         """x · box(share) − box(share · mean), along the rows and then down the columns."""
-        window, middle = self.window.dense, self.window.size - 1
+        window = self.window.dense
         share = _slope(grad, result, self.statistic) * self.window.weight(x)
         # A flat window's two terms cancel, but their rounding errors would not.
         flat = result <= _finish(ops.zeros((), x.dtype), self.statistic)
         share = ops.where(flat, ops.zeros_like(share), share)
         shares = window.stored_taps(self.window.place(share, x), COLUMNS)
+
+        # The mean of each window along the row is this column's, plus weight · run.
+        means = self._reach.taps(column_means, COLUMNS)
+        own_mean = means[window.size - 1]
+        runs = sums_of_runs(distances(means, own_mean, self._reach.inside(x, COLUMNS)), window.size)
         weights = window.taps(window.pad(1 / add(window.inside(x, COLUMNS)), COLUMNS), COLUMNS)
-        means = self._reach.taps(kept, COLUMNS)
-        apart = distances(means, means[middle], self._reach.inside(x, COLUMNS))
-        sums = sums_of_runs(apart, window.size)
-        moment = add([s * w * total for s, w, total in zip(shares, weights, sums, strict=True)])
-        total_share, total_moment = (
-            add(window.stored_taps(along_row, ROWS))
-            for along_row in (add(shares), moment + add(shares) * means[middle])
-        )
-        return x * total_share - total_moment
+        offsets = add([s * w * run for s, w, run in zip(shares, weights, runs, strict=True)])
+
+        row_share = add(shares)
+        total_share = add(window.stored_taps(row_share, ROWS))
+        return x * total_share - add(window.stored_taps(row_share * own_mean + offsets, ROWS))
 
 
 @dataclasses.dataclass(frozen=True)

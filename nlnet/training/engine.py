@@ -43,7 +43,7 @@ class Engine(Primitives):
     def place(self, state: Mapping[str, np.ndarray]) -> None:
         """Puts a copy of the state on every device, before any trainer or predictor is made.
 
-        A later call replaces the same arrays, also for those that exist.
+        A later call must give the same names. Trainers and predictors then use its values.
         """
 
     @abc.abstractmethod

@@ -31,6 +31,18 @@ def test_nlconv_mixes_the_strided_statistic_without_a_bias():
     assert layer(keras.Input((5, None, 2))).shape == (None, 3, None, 3)
 
 
+@tensorflow_only
+def test_the_gradient_under_an_eager_tape():
+    import tensorflow as tf
+
+    x, grad = tf.constant(IMAGES), IMAGES[::-1]
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        result = LocalStatistic()(x)
+    expected = reference.gradient(reference.local, as_float64(IMAGES), as_float64(grad))
+    np.testing.assert_allclose(tape.gradient(result, x, tf.constant(grad)), expected, atol=1e-5)
+
+
 def test_integer_pixels_and_mixed_precision():
     pixels = (IMAGES * 40 + 128).astype(np.uint8)
     result = LocalStatistic(window=3, dtype="mixed_bfloat16")(pixels)

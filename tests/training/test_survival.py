@@ -110,13 +110,14 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
     tiny.assert_same_state(workdir, reference)
 
 
-def test_the_process_ends_while_images_are_still_being_read_ahead(tmp_path):
-    slow_reads = """
+def test_the_process_ends_after_a_crash_while_images_are_still_being_read_ahead(tmp_path):
+    slow_reads_and_a_bug = """
 import time
-from nlnet.data import example_split
-quick = example_split.ExampleSplit._stack
-example_split.ExampleSplit._stack = lambda *arguments: time.sleep(4) or quick(*arguments)
+from nlnet.data.example_split import ExampleSplit
+from nlnet.training.loop import Loop
+quick = ExampleSplit._stack
+ExampleSplit._stack = lambda *arguments: time.sleep(3) or quick(*arguments)
+Loop._close = lambda *_: 1 / 0
 """
-    with tiny.process(tiny.arguments(tmp_path, {"train.steps": 1}), prelude=slow_reads) as started:
-        tiny.wait_until(lambda: tiny.has_checkpoint(tmp_path), started)
-        assert started.wait(timeout=90) == 0
+    _, errors = tiny.run(tiny.arguments(tmp_path), prelude=slow_reads_and_a_bug, status=1)
+    assert "ZeroDivisionError" in errors

@@ -4,6 +4,7 @@ import abc
 import atexit
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -22,10 +23,6 @@ Rows = dict[str, tf.Tensor]
 
 _PIXELS_PER_CHUNK = 2**20
 _LARGEST_CHUNK = 128
-
-# Closing an iterator waits for its reads, and those that call Python never end once the interpreter
-# is shutting down. Graphs hold their iterators in cycles, so collect them before that.
-atexit.register(gc.collect)
 
 
 class GraphSplit(Split):
@@ -119,6 +116,17 @@ def finished(dataset: Dataset) -> Dataset:
 def arrays(dataset: Dataset) -> Iterator[Any]:
     with explained_errors():
         yield from dataset.as_numpy_iterator()
+
+
+@atexit.register
+def _close_iterators() -> None:
+    """Closing one waits for its reads, and those that call Python never end during shutdown.
+
+    Graphs hold their iterators in cycles, and an uncaught error's traceback holds the graphs.
+    """
+    for name in ("last_exc", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)
+    gc.collect()
 
 
 def _batch_spec(config: Config, shard: Shard, channels: int) -> dict[str, tf.TensorSpec]:
