@@ -16,14 +16,14 @@ from nlnet.ops.kernel import Kernels
 from nlnet.ops.windows import Window
 
 
-def apply(plain: Differentiable, window: Window, statistic: str, x: Array) -> Array:
+def apply(plain: Differentiable, statistic: str, x: Array) -> Array:
     """The kernels where they apply, and otherwise `plain`, which computes the same."""
     # They index with 32 bits, add in float32, and read runs of channels, too short in pictures.
     if not 0 < x.size < 2**31 or x.dtype == "float64" or x.shape[-1] <= 3:
         return compilation.apply(plain, x)
     return jax.lax.platform_dependent(
         x,
-        cuda=functools.partial(compilation.apply, Fused(Kernels(window, statistic), plain)),
+        cuda=functools.partial(compilation.apply, Fused(Kernels(plain.window, statistic), plain)),
         default=functools.partial(compilation.apply, plain),
     )
 

@@ -40,7 +40,7 @@ def local_statistic(
     if compilation.on_jax_gpu():
         from nlnet.ops import fused
 
-        return fused.apply(separable, windows, statistic, x)
+        return fused.apply(separable, statistic, x)
     if not compilation.has_only_cpus() or x.dtype != wide_type(x):
         return compilation.apply(separable, x)
     # Nine taps cost a CPU less than the temporary tensors that would spare them.

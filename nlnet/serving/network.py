@@ -12,6 +12,7 @@ from nlnet.config import Config
 from nlnet.data.views import array_view
 from nlnet.serving.inputs import default_batch_size
 from nlnet.support.threads import CORES, read_ahead
+from nlnet.training import onednn
 
 THREADS = min(CORES, 8)  # each may hold a whole decoded sheet
 
@@ -34,7 +35,7 @@ class Network:
     ) -> Iterator[tuple[Result, np.ndarray]]:
         """`prepare` gives a note and a view, in threads. Yields each note with its logits."""
         prepared = read_ahead(prepare, items, self.batch_size, THREADS)
-        length = min(self.batch_size, 2)  # oneDNN is slow on one image
+        length = min(self.batch_size, onednn.FEWEST_IMAGES)
         while batch := list(itertools.islice(prepared, self.batch_size)):
             notes, views = zip(*batch, strict=True)
             # The last batch is filled up, since the statistics are compiled anew for each shape.

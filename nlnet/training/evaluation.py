@@ -10,6 +10,7 @@ from PIL import Image
 
 from nlnet.data.source import Split
 from nlnet.tasks import Task
+from nlnet.training import onednn
 from nlnet.training.engine import Engine
 
 
@@ -42,8 +43,7 @@ class Evaluator:
     ) -> Evaluation | None:
         """None if `proceed`, which hears of each batch, turned false on any host."""
         engine, task = self.engine, self.task
-        # Never cut down to one image, which oneDNN is slow on.
-        enough = max(-(-len(split) // engine.devices), 2)
+        enough = max(-(-len(split) // engine.devices), onednn.FEWEST_IMAGES)
         host_batch = min(self.device_batch, enough) * engine.local_devices
         totals, preview, abandoned = task.empty_totals(), None, False
         for batch in split.evaluation_batches(host_batch, engine.shard):

@@ -10,13 +10,14 @@ import platform
 
 from nlnet.config import Config
 
+FEWEST_IMAGES = 2  # callers that choose it for larger batches fill smaller ones up to this
 _KERNEL_SIDE = 3
 
 
 def choose(images_at_once: int, smallest_map: int = _KERNEL_SIDE) -> None:
     """The user's own setting wins. `smallest_map` is a side, and matters in training only."""
     if platform.machine() == "x86_64":
-        is_faster = images_at_once > 1 and smallest_map >= _KERNEL_SIDE
+        is_faster = images_at_once >= FEWEST_IMAGES and smallest_map >= _KERNEL_SIDE
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(is_faster)))
 
 
