@@ -26,6 +26,7 @@ def get_config(variant: str = "resnet50_both") -> Config:
     config.data.eval_crop = 0.875
 
     config.train.batch_size = 4096
+    config.train.micro_batch_size = 128  # one of the paper's 32 replicas
     config.train.epochs = 100
     config.train.optimizer = "sgd"
     config.train.momentum = 0.9

@@ -7,7 +7,7 @@ import argparse
 import os
 import sys
 
-from nlnet.training import backend, onednn
+from nlnet.runtime import backend, onednn
 
 SUITES = ("deviation", "resnet", "nlconv", "nlpool", "tsc_net", "layers", "inference")
 

@@ -19,7 +19,7 @@ import numpy as np
 
 import nlnet.config
 from nlnet.data import Shard, open_source, read_catalog
-from nlnet.data.listing import list_images
+from nlnet.data.readers.listing import list_images
 
 BATCH = 128
 PHOTOS = 2048  # A smaller folder is copied several times over, so that epochs are not tiny.

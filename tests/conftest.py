@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from nlnet.training import backend, onednn
+from nlnet.runtime import backend, onednn
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # With networks this small, optimising compiled code and sharing out one operation cost the most.

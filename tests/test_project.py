@@ -21,6 +21,7 @@ BOTTOM_TO_TOP = [
         "support",
         "pictures",
         "config",
+        "runtime",
         "runs",
         "ops",
         "layers",
@@ -28,7 +29,7 @@ BOTTOM_TO_TOP = [
         "data",
         "tasks",
     ),
-    *("training", "checking", "serving", "studies", "cli", "__main__"),
+    *("training", "checking", "serving", "api", "studies", "cli", "__main__"),
 ]
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlnet.data.segmentation.examples import file_of
+from nlnet.data.readers.segmentation.examples import file_of
 from nlnet.data.source import IGNORED, Examples
 from nlnet.errors import UserError
 from nlnet.support.threads import CORES
@@ -26,7 +26,7 @@ class Reading(NamedTuple):
     label: int | None
 
 
-class Census:
+class SplitStats:
     """One split's counts. It keeps 24 bytes an example."""
 
     def __init__(self, length: int, num_classes: int, name: Callable[[int], str]) -> None:
@@ -75,7 +75,7 @@ def measure(image: np.ndarray, target: Any, num_classes: int) -> Reading:
     )
 
 
-def repeats(censuses: Mapping[str, Census]) -> Iterator[str]:
+def repeats(censuses: Mapping[str, SplitStats]) -> Iterator[str]:
     """A fault for each picture that is in more than one split, or has more than one label."""
     splits, digests = list(censuses), [census.digests for census in censuses.values()]
     if not digests:

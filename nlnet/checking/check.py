@@ -11,14 +11,14 @@ from etils import epath
 
 from nlnet import data
 from nlnet.checking import contact_sheet
-from nlnet.checking.census import Census, Reading, measure, read_all, repeats
+from nlnet.checking.census import Reading, SplitStats, measure, read_all, repeats
 from nlnet.checking.report import report_lines
 from nlnet.config import Config, override
-from nlnet.data import segmentation
-from nlnet.data.caching import Cache
-from nlnet.data.example_split import ExampleSplit
-from nlnet.data.opening import uses_tfds
-from nlnet.data.segmentation.layouts import LAYOUTS
+from nlnet.data.factory import uses_tfds
+from nlnet.data.loaders.cache import Cache
+from nlnet.data.loaders.python_loader import ExampleSplit
+from nlnet.data.readers import segmentation
+from nlnet.data.readers.segmentation.layouts import LAYOUTS
 from nlnet.data.source import Examples
 from nlnet.errors import UserError
 from nlnet.runs.storage import is_remote
@@ -30,7 +30,7 @@ REPORT, SHEET = "check-report.txt", "check-examples.png"
 @dataclasses.dataclass
 class _Findings:
     class_names: tuple[str, ...]
-    censuses: dict[str, Census] = dataclasses.field(default_factory=dict)
+    censuses: dict[str, SplitStats] = dataclasses.field(default_factory=dict)
     train: data.Split | None = None  # the training examples that can be read
 
 
@@ -80,7 +80,7 @@ def _read_examples(config: Config, faults: list[str]) -> _Findings:
         catalog = data.read_catalog(config)
     findings, classes = _Findings(catalog.class_names), len(catalog.class_names)
     for split, examples in catalog.splits.items():
-        census = findings.censuses[split] = Census(len(examples), classes, examples.name)
+        census = findings.censuses[split] = SplitStats(len(examples), classes, examples.name)
         _count(split, read_all(examples, classes), census, faults)
         if census.readable.all():
             try:
@@ -98,7 +98,7 @@ def _read_records(config: Config, faults: list[str]) -> _Findings:
     source = data.open_source(config)
     findings, classes = _Findings(source.class_names), len(source.class_names)
     for name, split in source.splits.items():
-        census = Census(len(split), classes, f"{name} example {{}}".format)
+        census = SplitStats(len(split), classes, f"{name} example {{}}".format)
         findings.censuses[name] = census
         try:
             with data.explained_errors():
@@ -116,7 +116,7 @@ def _read_records(config: Config, faults: list[str]) -> _Findings:
 
 
 def _count(
-    split: str, readings: Iterable[Reading | list[str]], census: Census, faults: list[str]
+    split: str, readings: Iterable[Reading | list[str]], census: SplitStats, faults: list[str]
 ) -> None:
     with progress_bar(f"Reading {split}", len(census.readable)) as advance:
         for index, reading in enumerate(readings):

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from nlnet.checking.census import Census
+from nlnet.checking.census import SplitStats
 
 _BAR_WIDTH = 30
 
 
-def report_lines(censuses: Mapping[str, Census], class_names: Sequence[str]) -> Iterator[str]:
+def report_lines(censuses: Mapping[str, SplitStats], class_names: Sequence[str]) -> Iterator[str]:
     for split, census in censuses.items():
         yield f"{split}: {census.readable.sum():,} examples"
         yield from _histogram(census, class_names)
@@ -20,7 +20,7 @@ def report_lines(censuses: Mapping[str, Census], class_names: Sequence[str]) -> 
             yield f"No training example shows the classes {', '.join(unseen)}."
 
 
-def _histogram(census: Census, class_names: Sequence[str]) -> Iterator[str]:
+def _histogram(census: SplitStats, class_names: Sequence[str]) -> Iterator[str]:
     has_masks = census.pixels.any()
     amounts = census.pixels if has_masks else census.examples
     names = [*class_names, "(ignored)"]

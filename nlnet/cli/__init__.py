@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from nlnet.cli.parser import parse
 from nlnet.errors import UserError
-from nlnet.training.interruption import Interrupted
+from nlnet.runtime.interruption import Interrupted
 
 
 def main(argv: Sequence[str] | None = None) -> int:

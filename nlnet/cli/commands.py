@@ -6,11 +6,10 @@ import shlex
 from argparse import Namespace
 
 from nlnet import config as configs
-from nlnet.cli import frameworks
 from nlnet.errors import UserError
 from nlnet.runs import Run
+from nlnet.runtime import frameworks, onednn
 from nlnet.support.extras import is_installed
-from nlnet.training import onednn
 
 _MOST_CLASSES_LISTED = 50
 
@@ -19,7 +18,7 @@ def train(arguments: Namespace) -> None:
     config = configs.load(arguments.config, arguments.overrides)
     onednn.choose_for_run(config, training=True)
     frameworks.start(config.runtime.backend)
-    from nlnet.training.train import train
+    from nlnet.training.trainer import train
 
     train(config, arguments.workdir)
 
@@ -30,7 +29,7 @@ def eval(arguments: Namespace) -> None:
     chosen = [] if arguments.follow else [run.checkpoints.read(arguments.checkpoint)]
     onednn.choose_for_run(config, training=False, batch_size=arguments.batch_size)
     frameworks.start(config.runtime.backend)
-    from nlnet.training.evaluate import evaluate, follow
+    from nlnet.training.scoring import evaluate, follow
 
     checkpoints = follow(run, arguments.patience) if arguments.follow else iter(chosen)
     options = (arguments.split, arguments.data, arguments.batch_size)

@@ -2,7 +2,7 @@
 
 from nlnet import data, models
 from nlnet.config import Config
-from nlnet.data.generated import GENERATED
+from nlnet.data.readers.generated import GENERATED
 
 # The shipped configs' data sets, which need not be on this machine to size a network.
 _KNOWN_CLASSES = {"cifar10": 10, "imagenet2012": 1000}

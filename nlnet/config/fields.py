@@ -48,6 +48,7 @@ SITES = ("projection", "shortcut", "identity")
 # fmt: off
 _COMMON = {
     "seed": Field(int, 0, "Fixes the first weights, the order of examples and their augmentation", between(0, 2**31 - 1)),
+    "model.file": Field(str, "", "A .keras file with your own network, from pixels to logits, in place of the other model fields"),
     "model.nlconv": Field(bool, False, "Add NLConv beside the first convolution of each block"),
     "model.statistic": Field(str, "std", "NLConv's statistic", STATISTIC),
     "model.window": Field(int, 5, "NLConv's window", WINDOW),
@@ -61,6 +62,7 @@ _COMMON = {
     "data.flip": Field(bool, True, "Mirror half of the training images"),
     "train.batch_size": Field(int, 128, "Examples per optimiser step, over all devices", POSITIVE),
     "train.accumulate": Field(int, 1, "Micro-batches per step on each device", POSITIVE),
+    "train.micro_batch_size": Field(int, 0, "Unless 0, a device accumulates as needed to take at most this many examples at once", NOT_NEGATIVE),
     "train.epochs": Field(int, 100, "The run's length", POSITIVE),
     "train.steps": Field(int, 0, "The run's length in steps; overrides epochs unless 0", NOT_NEGATIVE),
     "train.optimizer": Field(str, "sgd", "The update rule", one_of("sgd", "adamw", "adadelta")),
@@ -79,7 +81,7 @@ _COMMON = {
     "train.eval_epochs": Field(int, 1, "Epochs between evaluations; 0 evaluates at the end only", NOT_NEGATIVE),
     "train.checkpoint_steps": Field(int, 1000, "Steps between checkpoints; each evaluation saves one too", POSITIVE),
     "train.keep_checkpoints": Field(int, 3, "How many of the latest are kept, beside the best", between(2, 1_000_000)),
-    "runtime.backend": Field(str, "tensorflow", "The engine", one_of("tensorflow", "jax")),
+    "runtime.backend": Field(str, "tensorflow", "The engine; auto is JAX where it can use a GPU or TPU that TensorFlow cannot, or has the kernel for it", one_of("auto", "tensorflow", "jax")),
     "runtime.strategy": Field(str, "auto", "Which devices to use", one_of("auto", "single", "mirrored", "multi_worker", "tpu")),
     "runtime.precision": Field(str, "auto", "The arithmetic's type; weights stay float32", one_of("auto", "float32", "bfloat16", "float16")),
     "runtime.compile": Field(bool, None, "Compile TensorFlow's whole step with XLA; None does so on GPUs"),
@@ -136,4 +138,18 @@ _SEGMENTATION = {
 }
 # fmt: on
 
-FIELDS = {"classification": _COMMON | _CLASSIFICATION, "segmentation": _COMMON | _SEGMENTATION}
+
+@dataclasses.dataclass(frozen=True)
+class TaskInfo:
+    """What packages that cannot import `tasks` need to know of a task."""
+
+    fields: dict[str, Field]
+    target: str  # what an image is paired with: a "label" or a "mask"
+    score: str  # picks the best checkpoint
+
+
+TASKS = {
+    "classification": TaskInfo(_COMMON | _CLASSIFICATION, target="label", score="top1"),
+    "segmentation": TaskInfo(_COMMON | _SEGMENTATION, target="mask", score="miou"),
+}
+FIELDS = {name: task.fields for name, task in TASKS.items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from nlnet.config.fields import FIELDS, Field
+from nlnet.config.fields import FIELDS, TASKS, Field, TaskInfo
 from nlnet.errors import UserError
 
 _KIND_WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
@@ -15,6 +15,10 @@ _KIND_WORDS = {bool: "True or False", int: "a whole number", float: "a number", 
 def defaults(task: str) -> ConfigDict:
     """A "classification" or "segmentation" config to fill in. It takes no new fields."""
     return from_values(task, {})
+
+
+def task_info(config: ConfigDict) -> TaskInfo:
+    return TASKS[config.task]
 
 
 def flatten(tree: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Data sets: finding, decoding and batching them. Importing this loads no TensorFlow."""
 
-from nlnet.data.failures import explained_errors
-from nlnet.data.opening import open_evaluation, open_source, read_catalog
+from nlnet.data.factory import open_evaluation, open_source, read_catalog
+from nlnet.data.loaders.errors import explained_errors
 from nlnet.data.source import IGNORED, NOISE, Catalog, EvaluationBatch, Shard, Source, Split
 
 __all__ = [

@@ -1,6 +1,6 @@
 """Run directories: the config, metrics and checkpoints on disk. Nothing here imports Keras."""
 
 from nlnet.runs.checkpoints import Checkpoint
-from nlnet.runs.run import Facts, Run
+from nlnet.runs.run import Run, RunMetadata
 
-__all__ = ["Checkpoint", "Facts", "Run"]
+__all__ = ["Checkpoint", "Run", "RunMetadata"]

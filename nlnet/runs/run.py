@@ -31,7 +31,7 @@ _MAY_CHANGE = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Facts:
+class RunMetadata:
     """What training learnt of the data and the model."""
 
     class_names: tuple[str, ...]
@@ -45,7 +45,7 @@ class Facts:
 class Run:
     path: epath.Path
     config: Config
-    facts: Facts
+    metadata: RunMetadata
 
     @classmethod
     def open(cls, workdir: epath.PathLike) -> "Run":
@@ -55,15 +55,17 @@ class Run:
         try:
             stored = json.loads((path / CONFIG).read_text())
             storage.check_format(stored.pop("format"), path / CONFIG)
-            facts = {field.name: stored.pop(field.name) for field in dataclasses.fields(Facts)}
-            facts["class_names"] = tuple(facts["class_names"])
-            return cls(path, from_values(stored["task"], flatten(stored)), Facts(**facts))
+            metadata = {
+                field.name: stored.pop(field.name) for field in dataclasses.fields(RunMetadata)
+            }
+            metadata["class_names"] = tuple(metadata["class_names"])
+            return cls(path, from_values(stored["task"], flatten(stored)), RunMetadata(**metadata))
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise UserError(f"{path / CONFIG} is damaged or not nlnet's ({error!r}).") from error
 
     @classmethod
-    def create(cls, workdir: epath.PathLike, config: Config, facts: Facts) -> "Run":
-        run = cls(epath.Path(workdir), config, facts)
+    def create(cls, workdir: epath.PathLike, config: Config, metadata: RunMetadata) -> "Run":
+        run = cls(epath.Path(workdir), config, metadata)
         run.write_config()
         return run
 
@@ -76,7 +78,9 @@ class Run:
         return MetricsFile(self.path / "metrics.jsonl")
 
     def write_config(self) -> None:
-        stored = {"format": storage.FORMAT} | self.config.to_dict() | dataclasses.asdict(self.facts)
+        stored = (
+            {"format": storage.FORMAT} | self.config.to_dict() | dataclasses.asdict(self.metadata)
+        )
         self.path.mkdir(parents=True, exist_ok=True)
         with storage.replacing(self.path / CONFIG) as file:
             file.write(json.dumps(stored, indent=2).encode() + b"\n")
@@ -124,7 +128,7 @@ class Run:
     def _identity(self) -> dict[str, object]:
         fields = {k: v for k, v in flatten(self.config).items() if not k.startswith(_MAY_CHANGE)}
         return fields | {
-            "the data's classes": self.facts.class_names,
-            "the data's channels": self.facts.channels,
-            "the number of training examples": self.facts.train_examples,
+            "the data's classes": self.metadata.class_names,
+            "the data's channels": self.metadata.channels,
+            "the number of training examples": self.metadata.train_examples,
         }

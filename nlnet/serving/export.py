@@ -36,5 +36,5 @@ def export(
     model = restore_model(run, chosen)
     with output.staging() as stage:
         _WRITERS[format](model, run, stage)
-        (stage / CLASS_NAMES).write_text(json.dumps(run.facts.class_names, indent=2) + "\n")
+        (stage / CLASS_NAMES).write_text(json.dumps(run.metadata.class_names, indent=2) + "\n")
     logger.info("Exported step %d as %s: %s", chosen.step, format, output.folder)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from etils import epath
 
 from nlnet.config import Config
-from nlnet.data.decoding import read_header
-from nlnet.data.listing import is_clutter, list_images
-from nlnet.data.segmentation.volumes import read_shape
+from nlnet.data.decoding.images import read_header
+from nlnet.data.decoding.volumes import read_shape
+from nlnet.data.readers.listing import is_clutter, list_images
 from nlnet.errors import UserError
 
 VOLUME = "NIfTI"

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from nlnet import pictures
-from nlnet.data.decoding import open_file
-from nlnet.data.segmentation.volumes import as_stored
+from nlnet.data.decoding.images import open_file
+from nlnet.data.decoding.volumes import as_stored
 from nlnet.errors import UserError
 from nlnet.support.extras import import_extra
 

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from nlnet.config import Config
 from nlnet.data.views import array_view
+from nlnet.runtime import onednn
 from nlnet.serving.inputs import default_batch_size
 from nlnet.support.threads import CORES, read_ahead
-from nlnet.training import onednn
 
 THREADS = min(CORES, 8)  # each may hold a whole decoded sheet
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from etils import epath
 
-from nlnet.data.listing import is_clutter
+from nlnet.data.readers.listing import is_clutter
 from nlnet.errors import UserError
 from nlnet.runs.storage import is_remote
 

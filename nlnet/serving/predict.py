@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from etils import epath
 
-from nlnet.data.decoding import read_image
+from nlnet.data.decoding.images import read_image
 from nlnet.runs import Run
 from nlnet.serving.inputs import Input, find_inputs
 from nlnet.serving.network import Network
@@ -39,7 +39,7 @@ def predict(
         if segments:
             Segmenter(network, run.config.data.tile_size, advance).write_masks(inputs, stage)
         else:
-            _write_table(network, inputs, run.facts.class_names, stage / TABLE, advance)
+            _write_table(network, inputs, run.metadata.class_names, stage / TABLE, advance)
     result = output.folder if segments else output.folder / TABLE
     logger.info("Labelled %d file%s: %s", len(inputs), "s" * (len(inputs) != 1), result)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nlnet.data.decoding import read_image
-from nlnet.data.segmentation.volumes import read_volume
+from nlnet.data.decoding.images import read_image
+from nlnet.data.decoding.volumes import read_volume
 from nlnet.serving.inputs import VOLUME, Input
 from nlnet.serving.mask_files import MaskFiles, distinct_stems, for_overlay, georeferencing
 from nlnet.serving.network import THREADS, Network

@@ -18,7 +18,7 @@ Answer = dict[str, tf.Tensor]
 
 
 def write_saved_model(model: keras.Model, run: Run, folder: Path) -> None:
-    config, channels = run.config, run.facts.channels
+    config, channels = run.config, run.metadata.channels
     size = config.data.image_size
     network = _portable(model, (None, size, size, channels))
 
@@ -38,7 +38,7 @@ def write_saved_model(model: keras.Model, run: Run, folder: Path) -> None:
 
         return _answer(network(_each(view, files, size, channels)))
 
-    names = tf.function(lambda: {"class_names": tf.constant(run.facts.class_names)})
+    names = tf.function(lambda: {"class_names": tf.constant(run.metadata.class_names)})
     signatures = {
         "serving_default": traced(from_pixels, (None, None, None, channels)),
         "class_names": names.get_concrete_function(),

@@ -47,7 +47,9 @@ def score_against_macs(comparison: Comparison, score_title: str) -> bytes:
         mean = np.clip(scores.mean(), scores[0], scores[-1])  # Rounding may leave the range.
         reach = [[mean - scores[0]], [scores[-1] - mean]]
         style = _style(comparison, group, markersize=8, capsize=4, linestyle="")
-        entries[axes.errorbar(group.run.facts.macs, mean, reach, **style).lines[0]] = _label(group)
+        entries[axes.errorbar(group.run.metadata.macs, mean, reach, **style).lines[0]] = _label(
+            group
+        )
     axes.xaxis.set_major_formatter(EngFormatter())
     axes.margins(0.1)
     return _png(axes, entries)

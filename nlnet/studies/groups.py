@@ -93,13 +93,13 @@ def compare(results: Sequence[Result]) -> list[Comparison]:
 
 
 def _data_set(result: Result) -> tuple[Any, ...]:
-    config, facts = result.run.config, result.run.facts
+    config, metadata = result.run.config, result.run.metadata
     return (
         config.task,
         config.data.source,
         config.data.path,
         config.data.tfds_name,
-        facts.class_names,
+        metadata.class_names,
     )
 
 

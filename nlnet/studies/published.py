@@ -60,7 +60,7 @@ def published(result: Result) -> Published | None:
 
 def _on_imagenet(run: Run) -> tuple[dict[str, Any], Published] | None:
     model = run.config.model
-    if (run.facts.train_examples, len(run.facts.class_names)) != _IMAGENET_SIZE:
+    if (run.metadata.train_examples, len(run.metadata.class_names)) != _IMAGENET_SIZE:
         return None
     column = model.nlpool + 2 * model.nlconv
     variant = model.name + ("", "_nlpool", "_nlconv", "_both")[column]
@@ -73,7 +73,7 @@ def _on_imagenet(run: Run) -> tuple[dict[str, Any], Published] | None:
 
 def _on_five_sets(run: Run) -> tuple[dict[str, Any], Published] | None:
     name, source = run.config.model.name, run.config.data.source
-    if source not in _SEGMENTATION or run.facts.train_examples < _WHOLE_SET[source]:
+    if source not in _SEGMENTATION or run.metadata.train_examples < _WHOLE_SET[source]:
         return None
     network = {f"model.{k}": value for k, value in PRESETS[name].items()}
     score, spread = _SEGMENTATION[source][_NETWORKS.index(name)]

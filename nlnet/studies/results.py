@@ -41,7 +41,7 @@ class Result:
     def read(cls, path: epath.Path) -> "Result":
         run, note = Run.open(path), Note.read(path)
         history, score = run.metrics.read(), f"val_{SCORES[run.config.task]}"
-        total_steps = Schedule(run.config.train, run.facts.train_examples).total_steps
+        total_steps = Schedule(run.config.train, run.metadata.train_examples).total_steps
         try:
             step = int(history[-1]["step"]) if history else 0
             curve = {line["epoch"]: line[score] for line in history if score in line}
@@ -68,7 +68,7 @@ class Result:
     @property
     def settings(self) -> dict[str, Any]:
         """What the runs of one config have in common."""
-        values = flatten(self.run.config) | {"training examples": self.run.facts.train_examples}
+        values = flatten(self.run.config) | {"training examples": self.run.metadata.train_examples}
         return {k: value for k, value in values.items() if k not in ("seed", *_BOOKKEEPING)}
 
 
@@ -87,7 +87,9 @@ def read_results(folders: Sequence[epath.PathLike]) -> tuple[list[Result], list[
                 found.append(Result.read(path))
             else:
                 unstarted.append(path)
-        results += sorted(found, key=lambda each: (each.note.position, each.run.facts.parameters))
+        results += sorted(
+            found, key=lambda each: (each.note.position, each.run.metadata.parameters)
+        )
     if not results:
         raise UserError(f"No run has started in or under {', '.join(map(str, folders))}.")
     return results, unstarted

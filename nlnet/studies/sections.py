@@ -41,7 +41,7 @@ def summary(comparison: Comparison) -> list[Part]:
     rows = [_result_row(comparison, group) for group in comparison.groups]
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     rows = [{title: row[title] or _NOTHING for title in titles} for row in rows]
-    numbers = [title for title in titles if title not in ("Config", "Against", "Verdict")]
+    numbers = [title for title in titles if title not in ("Config", "Against", "ImageInfo")]
     return [Heading(comparison.title, 2), Paragraph(_finding(comparison)), Table(rows, numbers)]
 
 
@@ -114,7 +114,11 @@ def _result_row(comparison: Comparison, group: Group) -> dict[str, str]:
     """A cell is empty where nothing is known."""
     finished, runs = len(group.scores), len(group.results)
     baseline, difference = comparison.baseline(group), comparison.difference(group)
-    facts, speed, paper = group.run.facts, group.images_per_second, published(group.results[0])
+    metadata, speed, paper = (
+        group.run.metadata,
+        group.images_per_second,
+        published(group.results[0]),
+    )
     return {
         "Config": group.name,
         "Seeds": str(runs) if finished == runs else f"{finished} of {runs}",
@@ -123,9 +127,9 @@ def _result_row(comparison: Comparison, group: Group) -> dict[str, str]:
         "Paper": f"{100 * paper.score:.2f} ± {100 * paper.spread:.2f}" if paper else "",
         "Difference": f"{100 * difference.size:+.2f}" if difference else "",
         "Against": baseline.name if baseline and difference else "",
-        "Verdict": difference.verdict if difference else "",
-        "Parameters": _count(facts.parameters),
-        "MACs": _count(facts.macs),
+        "ImageInfo": difference.verdict if difference else "",
+        "Parameters": _count(metadata.parameters),
+        "MACs": _count(metadata.macs),
         _SPEED: f"{speed:,.1f}" if speed else "",
     }
 
@@ -149,7 +153,7 @@ def _setup(comparison: Comparison) -> str:
         for name, words in (_SETUP | length).items()
         if name not in comparison.varied
     ]
-    return f"All runs: {', '.join([f'{len(first.run.facts.class_names):,} classes', *shared])}."
+    return f"All runs: {', '.join([f'{len(first.run.metadata.class_names):,} classes', *shared])}."
 
 
 def _footnotes(comparison: Comparison) -> Iterator[str]:

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from etils import epath
 
 from nlnet.config import Config, flatten, override
-from nlnet.data.generated import GENERATED
-from nlnet.data.opening import uses_tfds
+from nlnet.data.factory import uses_tfds
+from nlnet.data.readers.generated import GENERATED
 from nlnet.errors import UserError
-from nlnet.runs import Facts, Run, storage
+from nlnet.runs import Run, RunMetadata, storage
 from nlnet.runs.run import CONFIG
+from nlnet.runtime.interruption import Interrupted, Signals
 from nlnet.studies.note import Note
 from nlnet.studies.process import Training
 from nlnet.studies.study import Trial
-from nlnet.training.interruption import Interrupted, Signals
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 
@@ -99,10 +99,10 @@ def _check_data(config: Config) -> None:
 
 def _check_directory(trial: Trial) -> None:
     """Refuses now what `nlnet train` would refuse later, as far as a config can tell."""
-    config, facts = trial.config, Facts(())
+    config, metadata = trial.config, RunMetadata(())
     if (trial.path / CONFIG).exists():
         earlier = Run.open(trial.path)
-        stored, facts = flatten(earlier.config), earlier.facts
+        stored, metadata = flatten(earlier.config), earlier.metadata
         left_open = {k: stored.get(k) for k, value in flatten(config).items() if value is None}
         config = override(config, left_open | {"data.path": storage.absolute(config.data.path)})
-    Run(trial.path, config, facts).check_directory()
+    Run(trial.path, config, metadata).check_directory()

@@ -1,4 +1,4 @@
 """The one training loop, its engines, and evaluation.
 
-Import `nlnet.training.backend` and select a backend before the other modules, which import Keras.
+Import `nlnet.runtime.backend` and select a backend before the other modules, which import Keras.
 """

@@ -12,9 +12,9 @@ from nlnet.data.source import Split
 from nlnet.errors import UserError
 from nlnet.runs import Checkpoint
 from nlnet.runs.metrics import Record
-from nlnet.training.engine import Engine, Outcome, Trainer
-from nlnet.training.evaluation import Evaluator
-from nlnet.training.interruption import Interrupted, Signals
+from nlnet.runtime.interruption import Interrupted, Signals
+from nlnet.training.engines.base import Engine, Outcome, Trainer
+from nlnet.training.engines.evaluator import Evaluator
 from nlnet.training.progress import Progress
 from nlnet.training.recorder import Recorder
 from nlnet.training.schedule import Schedule

@@ -28,7 +28,7 @@ def restore_model(run: Run, checkpoint: Checkpoint | str = "latest") -> keras.Mo
     """The run's model in float32, with a checkpoint's weights."""
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = run.checkpoints.read(checkpoint)
-    model = model_in("float32", run.config, len(run.facts.class_names), run.facts.channels)
+    model = model_in("float32", run.config, len(run.metadata.class_names), run.metadata.channels)
     check_weights(checkpoint, model)
     weights = checkpoint.weights()
     for variable in model.variables:

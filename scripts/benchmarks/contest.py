@@ -82,8 +82,8 @@ def hold(works: Iterable[Work], rounds: int, patience: float) -> bool:
     }
     here = [contender for contender in everyone if isinstance(contender, Contender)]
     results.update(zip(here, measure(here, rounds), strict=True))
-    verdicts = [_compare(work, results) for work in works]
-    return all(verdicts)
+    infos = [_compare(work, results) for work in works]
+    return all(infos)
 
 
 def _compare(work: Work, results: Mapping[object, Measurement | None]) -> bool:

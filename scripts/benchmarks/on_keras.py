@@ -14,7 +14,7 @@ from benchmarks.contest import Contender, Outputs
 from benchmarks.problems import RATE, Maps, Training
 from nlnet.runs.checkpoints import MODEL, section
 from nlnet.tasks import create_task
-from nlnet.training.engine import create_engine
+from nlnet.training.engines.base import create_engine
 from nlnet.training.step import TrainingStep
 
 _compilers = ThreadPoolExecutor(os.cpu_count())

@@ -17,7 +17,7 @@ from nlnet.data.source import NOISE
 from nlnet.ops import local_statistic, portable, xla_only
 from nlnet.ops.compilation import on_jax_gpu
 from nlnet.support.extras import is_installed
-from nlnet.training.engine import create_engine
+from nlnet.training.engines.base import create_engine
 from nlnet.training.restore import model_in
 
 # Rounding flips some ReLUs, and in bfloat16 a deep network's gradient moves by a fifth with them.

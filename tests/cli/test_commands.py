@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nlnet.cli import main
 from nlnet.runs import Checkpoint, Run
-from nlnet.training.evaluate import evaluate, follow
+from nlnet.training.scoring import evaluate, follow
 from tests.training import tiny
 
 COLOURS = {"blue": (30, 30, 220), "red": (220, 30, 30)}
@@ -101,7 +101,7 @@ def test_eval_takes_other_splits_data_and_checkpoints(workdir, photos, tmp_path,
 
 def test_following_yields_new_checkpoints_until_the_last(workdir, tmp_path):
     finished = Run.open(workdir)
-    run = Run.create(tmp_path, finished.config, finished.facts)
+    run = Run.create(tmp_path, finished.config, finished.metadata)
     run.checkpoints.write(Checkpoint(5, {}))
     checkpoints = follow(run, patience_seconds=100)
     assert next(checkpoints).step == 5

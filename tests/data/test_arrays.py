@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from nlnet.data import IGNORED, Shard, explained_errors, open_evaluation, open_source, read_catalog
-from nlnet.data.arrays import ArrayExamples
+from nlnet.data.readers.arrays import ArrayExamples
 from nlnet.errors import UserError
 from tests.data.helpers import configure, noise, scored, take
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from nlnet.data import open_source
-from nlnet.data.caching import Cache
-from nlnet.data.graph.cache import GraphCache
-from nlnet.data.graph.cropping import Cropper
+from nlnet.data.loaders.cache import Cache
+from nlnet.data.loaders.cropping import Cropper
+from nlnet.data.loaders.tf_cache import GraphCache
 from nlnet.data.resizing import resize_image, resize_mask
 from nlnet.data.views import evaluation_view
 from nlnet.data.windows import fixed_window, random_window, smallest_side

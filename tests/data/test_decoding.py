@@ -6,8 +6,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from nlnet.data.decoding import count_channels, read_header, read_image, read_stored
-from nlnet.data.inspection import inspect
+from nlnet.data.decoding.images import count_channels, read_header, read_image, read_stored
+from nlnet.data.decoding.inspection import inspect
 from nlnet.errors import UserError
 from tests.data.helpers import encoded, noise, photo, turned, write
 

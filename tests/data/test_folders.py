@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from nlnet.data import Shard, classes, explained_errors, open_evaluation, open_source, read_catalog
-from nlnet.data.decoding import read_image
+from nlnet.data import Shard, explained_errors, open_evaluation, open_source, read_catalog
+from nlnet.data.decoding.images import read_image
+from nlnet.data.readers import classes
 from nlnet.data.views import evaluation_view
 from nlnet.errors import UserError
 from tests.data.helpers import configure, encoded, flat, photo, scored, take, turned, write

@@ -3,8 +3,9 @@ import os
 import pytest
 from etils import epath
 
-from nlnet.data import decoding, listing
-from nlnet.data.listing import find_splits, list_folders, list_images
+from nlnet.data.decoding import images as decoding
+from nlnet.data.readers import listing
+from nlnet.data.readers.listing import find_splits, list_folders, list_images
 from nlnet.errors import UserError
 from tests.data.helpers import flat, write
 

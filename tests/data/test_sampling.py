@@ -5,8 +5,8 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nlnet.data.sampling import Sampler
-from nlnet.data.splitting import is_held_out
+from nlnet.data.loaders.sampling import Sampler
+from nlnet.data.readers.splitting import is_held_out
 
 
 @given(st.integers(0, 2**31 - 1), st.integers(0, 10**9), st.integers(1, 3000))

@@ -8,7 +8,7 @@ from nlnet import models
 from nlnet.config import from_values
 from nlnet.errors import UserError
 from nlnet.ops import portable
-from nlnet.runs import Checkpoint, Facts, Run
+from nlnet.runs import Checkpoint, Run, RunMetadata
 from tests.models import reference
 from tests.models.weights import arrays, pixels, randomize
 
@@ -85,7 +85,7 @@ def test_a_frozen_backbone_leaves_the_head_and_the_context_to_learn(tmp_path):
 
 def test_a_run_directory_is_a_start_too(tmp_path):
     earlier = randomize(models.resnet(18, 3, nlpool=True, width=4))
-    run = Run.create(tmp_path, from_values("classification", {}), Facts(("a", "b", "c")))
+    run = Run.create(tmp_path, from_values("classification", {}), RunMetadata(("a", "b", "c")))
     run.checkpoints.write(Checkpoint(1, {f"model/{p}": a for p, a in arrays(earlier).items()}))
     model = models.resnet(18, 3, nlconv=True, nlpool=True, weights=tmp_path, width=4)
     np.testing.assert_allclose(model(IMAGES), earlier(IMAGES), atol=1e-5)

@@ -4,13 +4,13 @@ import pytest
 
 from nlnet.config import load, override
 from nlnet.errors import UserError
-from nlnet.runs import Facts, Run
+from nlnet.runs import Run, RunMetadata
 
 
 @pytest.fixture
 def run(tmp_path):
     config = load("quickstart", {"model.nlconv_stages": (3, 4)})
-    run = Run.create(tmp_path / "run", config, Facts(("café", "thé"), 3, 100))
+    run = Run.create(tmp_path / "run", config, RunMetadata(("café", "thé"), 3, 100))
     run.metrics.append({"step": 1})
     return run
 
@@ -21,7 +21,7 @@ def changed(run, overrides):
 
 def test_a_moved_run_opens_whole(run, tmp_path):
     moved = Run.open(run.path.rename(tmp_path / "moved"))
-    assert (moved.config.to_dict(), moved.facts) == (run.config.to_dict(), run.facts)
+    assert (moved.config.to_dict(), moved.metadata) == (run.config.to_dict(), run.metadata)
     assert moved.metrics.read() == [{"step": 1}]
 
 
@@ -37,7 +37,7 @@ def test_a_change_of_recipe_is_refused_with_the_fields_that_differ(run):
 
 def test_other_data_at_the_same_path_is_refused(run):
     with pytest.raises(UserError, match="training examples: was 100, now 101"):
-        dataclasses.replace(run, facts=Facts(("café", "thé"), 3, 101)).check_directory()
+        dataclasses.replace(run, metadata=RunMetadata(("café", "thé"), 3, 101)).check_directory()
 
 
 @pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "checkpoints"])

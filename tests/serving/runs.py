@@ -10,7 +10,7 @@ from PIL import Image
 from nlnet.config import from_values, override
 from nlnet.data.views import evaluation_view
 from nlnet.models import build_model
-from nlnet.runs import Checkpoint, Facts, Run
+from nlnet.runs import Checkpoint, Run, RunMetadata
 from tests.models.weights import arrays, randomize
 
 NAMES = ("=1+1", 'a "b", c', "été")
@@ -64,7 +64,7 @@ def _model(task, channels, nlconv):
 def trained(workdir, task, channels=3, nlconv=False, **data):
     config, model = _model(task, channels, nlconv)
     config = override(config, {f"data.{field}": value for field, value in data.items()})
-    run = Run.create(workdir, config, Facts(NAMES, channels))
+    run = Run.create(workdir, config, RunMetadata(NAMES, channels))
     state = {f"model/{path}": array for path, array in arrays(model).items()}
     run.checkpoints.write(Checkpoint(5, state))
     return Trained(run, model)

@@ -15,10 +15,10 @@ from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 from nlnet.config import from_values
-from nlnet.data.decoding import read_image
+from nlnet.data.decoding.images import read_image
 from nlnet.errors import UserError
 from nlnet.models import build_model
-from nlnet.runs import Checkpoint, Facts, Run
+from nlnet.runs import Checkpoint, Run, RunMetadata
 from nlnet.serving.export import export
 from nlnet.tasks.upsampling import upsample
 from tests.models.weights import arrays
@@ -147,7 +147,7 @@ def test_a_mixed_precision_run_exports_float32_at_the_size_of_its_weights(tmp_pa
     values = {"model.name": "unet", "model.depth": 4, "runtime.precision": "bfloat16"}
     config = from_values("segmentation", values)
     weights = arrays(build_model(config.model, 3, channels=5))
-    run = Run.create(tmp_path / "run", config, Facts(NAMES, channels=5))
+    run = Run.create(tmp_path / "run", config, RunMetadata(NAMES, channels=5))
     state = {f"{part}/{path}": a for path, a in weights.items() for part in ("model", "average")}
     run.checkpoints.write(Checkpoint(1, state))
     export(run.path, tmp_path / "out")

@@ -1,19 +1,19 @@
 """Run directories with chosen scores, written without training."""
 
 from nlnet.config import load
-from nlnet.runs import Facts, Run
+from nlnet.runs import Run, RunMetadata
 from nlnet.studies.note import Note
 
-FACTS = Facts(("a", "b"), train_examples=320, parameters=1000, macs=2_000_000)
+FACTS = RunMetadata(("a", "b"), train_examples=320, parameters=1000, macs=2_000_000)
 
 
-def write_run(path, scores, fields=None, base="quickstart", facts=FACTS, rates=None, **note):
+def write_run(path, scores, fields=None, base="quickstart", metadata=FACTS, rates=None, **note):
     """One line an epoch. By default the run is as long as its scores, and so finished."""
     config = load(base, fields or {})
     if base == "quickstart" and "train.epochs" not in (fields or {}):
         config.train.epochs = len(scores)
-    run = Run.create(path, config, facts)
-    steps = facts.train_examples // config.train.batch_size
+    run = Run.create(path, config, metadata)
+    steps = metadata.train_examples // config.train.batch_size
     name = "val_top1" if config.task == "classification" else "val_miou"
     lines = [
         {"step": epoch * steps, "epoch": epoch, "loss": 1.0, "images_per_second": rate}

@@ -15,15 +15,15 @@ from PIL import Image
 from nlnet.cli import main
 from nlnet.config.fields import UNETS
 from nlnet.config.presets import PRESETS
-from nlnet.runs import Facts
+from nlnet.runs import RunMetadata
 from nlnet.studies import charts, spread
 from nlnet.studies.published import published
 from nlnet.studies.results import Result
 from tests.studies.made_up import FACTS, write_run, write_seeds
 
 PLAIN = {"model.nlconv": False, "model.nlpool": False}
-IMAGENET = Facts(tuple(map(str, range(1000))), train_examples=1_281_167)
-VOC = Facts(tuple(map(str, range(21))), train_examples=1464)
+IMAGENET = RunMetadata(tuple(map(str, range(1000))), train_examples=1_281_167)
+VOC = RunMetadata(tuple(map(str, range(21))), train_examples=1464)
 
 
 class Page(html.parser.HTMLParser):
@@ -172,8 +172,8 @@ def test_a_folder_without_runs_is_refused(tmp_path, capsys, folder, message):
     assert not (tmp_path / "out").exists()
 
 
-def paper(path, base, fields, facts):
-    figure = published(Result.read(write_run(path, [], fields, base, facts).path))
+def paper(path, base, fields, metadata):
+    figure = published(Result.read(write_run(path, [], fields, base, metadata).path))
     return figure and (round(figure.score, 4), round(figure.spread, 4))
 
 

@@ -11,11 +11,11 @@ import pytest
 
 from nlnet.errors import UserError
 from nlnet.runs import Run
+from nlnet.runtime.interruption import Interrupted
 from nlnet.studies import Study
 from nlnet.studies.note import Note
 from nlnet.studies.study import Trial, plan
 from nlnet.studies.sweep import sweep
-from nlnet.training.interruption import Interrupted
 from tests.studies.made_up import FACTS, write_run
 
 
@@ -106,5 +106,5 @@ def test_the_commands_train_resume_and_report_without_importing_a_framework(tmp_
     run = Run.open(tmp_path / "runs/tiny/seed0")
     assert (run.path / "train.log").read_text().count("Finished") == 1
     (row,) = csv.DictReader((tmp_path / "runs/report/results.csv").read_text().splitlines())
-    assert row["name"] == "tiny" and int(row["parameters"]) == run.facts.parameters
+    assert row["name"] == "tiny" and int(row["parameters"]) == run.metadata.parameters
     assert float(row["mean"]) == pytest.approx(run.metrics.read()[-1]["val_miou"], abs=1e-6)

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from nlnet.cli import main
-from nlnet.training.engine import Outcome
-from nlnet.training.tf_engine import TensorFlowEngine
+from nlnet.training.engines.base import Outcome
+from nlnet.training.engines.tf_engine import TensorFlowEngine
 from tests.training import tiny
 
 

@@ -6,7 +6,7 @@ import pytest
 from nlnet.cli import main
 from nlnet.config import load
 from nlnet.models import build_model
-from nlnet.training import onednn
+from nlnet.runtime import onednn
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +26,7 @@ def new_process_on_x86(monkeypatch):
     ],
 )
 def test_train_keeps_lone_images_from_it(monkeypatch, tmp_path, settings, variables, expected):
-    monkeypatch.setattr("nlnet.training.train.train", lambda *_: None)
+    monkeypatch.setattr("nlnet.training.trainer.train", lambda *_: None)
     os.environ.update(variables)
     options = [f"--config.{setting}" for setting in settings]
     assert main(["train", "--config=quickstart", f"--workdir={tmp_path}", *options]) == 0

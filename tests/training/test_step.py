@@ -9,7 +9,7 @@ from nlnet.config import from_values
 from nlnet.data.source import NOISE
 from nlnet.layers.normalization import BatchNorm
 from nlnet.tasks import create_task
-from nlnet.training.engine import create_engine
+from nlnet.training.engines.base import create_engine
 from nlnet.training.step import TrainingStep
 
 RATE = 0.1

@@ -113,7 +113,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
 def test_the_process_ends_after_a_crash_while_images_are_still_being_read_ahead(tmp_path):
     slow_reads_and_a_bug = """
 import time
-from nlnet.data.example_split import ExampleSplit
+from nlnet.data.loaders.python_loader import ExampleSplit
 from nlnet.training.loop import Loop
 quick = ExampleSplit._stack
 ExampleSplit._stack = lambda *arguments: time.sleep(3) or quick(*arguments)

@@ -10,12 +10,12 @@ from nlnet.config import load
 from nlnet.data import NOISE, open_source
 from nlnet.errors import UserError
 from nlnet.runs.checkpoints import scored_weights
+from nlnet.runtime import hardware
 from nlnet.tasks import create_task
-from nlnet.training import hardware
-from nlnet.training.engine import create_engine
+from nlnet.training.engines.base import create_engine
+from nlnet.training.engines.tf_strategy import create_strategy
 from nlnet.training.restore import model_in
 from nlnet.training.step import TrainingStep, infer
-from nlnet.training.tf_strategy import create_strategy
 
 CONFIGS = sorted(path.stem for path in (Path(__file__).parents[2] / "configs").glob("*.py"))
 

@@ -6,7 +6,7 @@ import pytest
 
 import nlnet.config
 from nlnet.config.fields import UNETS
-from nlnet.data.segmentation import read_catalog, read_unsplit
+from nlnet.data.readers.segmentation import read_catalog, read_unsplit
 from nlnet.data.source import IGNORED
 from nlnet.errors import UserError
 from tests.data.segmentation import downloads

@@ -5,7 +5,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from nlnet.data.segmentation import read_catalog, read_unsplit
+from nlnet.data.readers.segmentation import read_catalog, read_unsplit
 from nlnet.data.source import IGNORED
 from nlnet.errors import UserError
 from tests.data.segmentation.downloads import (

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from nlnet.data.segmentation import formats, read_catalog
-from nlnet.data.segmentation.volumes import as_stored, read_mask, read_volume
+from nlnet.data.decoding.volumes import as_stored, read_mask, read_volume
+from nlnet.data.readers.segmentation import formats, read_catalog
 from nlnet.data.source import IGNORED
 from nlnet.errors import UserError
 from tests.data.segmentation.downloads import config_for, random_ids, write_own

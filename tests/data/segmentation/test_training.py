@@ -6,7 +6,7 @@ import nlnet.config
 from nlnet import data, models
 from nlnet.config.fields import UNETS
 from nlnet.tasks import create_task
-from nlnet.training.engine import create_engine
+from nlnet.training.engines.base import create_engine
 from nlnet.training.step import TrainingStep
 from tests.data.segmentation import downloads
 

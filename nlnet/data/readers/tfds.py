@@ -1,0 +1,116 @@
+"""Finds or prepares a TensorFlow Datasets data set, and works out what its records hold."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from nlnet.config import Config
+from nlnet.data.decoding import masks
+from nlnet.data.loaders.record_loader import Layout, RecordSplit
+from nlnet.data.loaders.records import Records, Stretch
+from nlnet.data.readers import classes
+from nlnet.data.source import Source
+from nlnet.data.windows import is_whole
+from nlnet.errors import UserError
+
+_IMAGENET_ARCHIVES = ("ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar")
+# TFDS does not say what a mask's values mean: the first that is stored, and their names.
+_MASK_IDS = {"oxford_iiit_pet": (1, ("pet", "background", "border"))}
+
+
+def open_tfds(config: Config) -> Source:
+    builder = _prepared_builder(config)
+    info = builder.info
+    if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
+        raise UserError(f"{builder.data_dir} is in {info.file_format.value} files, not tfrecord.")
+    names, layout = _layout(info, config)
+    splits = {}
+    for name, spec in _split_specs(info, config.data.val_fraction).items():
+        whole = info.splits[spec.partition("[")[0]]
+        files = info.splits[spec].file_instructions
+        stretches = [Stretch(str(file.filename), file.skip, file.take) for file in files]
+        records = Records(stretches, whole.num_bytes // whole.num_examples + 1)
+        splits[name] = RecordSplit(f"{info.name}'s {name} split", records, layout, config)
+    return Source(names, 3, splits)
+
+
+def _prepared_builder(config: Config) -> Any:
+    name = config.data.tfds_name
+    if not name:
+        raise UserError("The source tfds needs data.tfds_name, such as cifar10.")
+    try:
+        builder = tfds.builder(name, data_dir=config.data.path or None)
+        if not builder.is_prepared():
+            _check_archives(builder)
+            builder.download_and_prepare()
+    except UserError:
+        raise
+    except tfds.core.DatasetNotFoundError as error:
+        raise UserError(
+            f"TFDS knows no data set {name}, and none of that name is prepared in "
+            f"{config.data.path or 'its default directory'}. Check data.tfds_name and data.path."
+        ) from error
+    except Exception as error:  # Each data set's builder is a program of its own.
+        cause = " ".join(str(error).split())[:400]
+        raise UserError(
+            f"TFDS could not download and prepare {name}: {cause}\n"
+            "For a copy that you already have, set data.path."
+        ) from error
+    return builder
+
+
+def _check_archives(builder: Any) -> None:
+    folder = builder.data_dir_root / "downloads" / "manual"
+    if builder.name == "imagenet2012" and not all(
+        (folder / n).exists() for n in _IMAGENET_ARCHIVES
+    ):
+        raise UserError(
+            f"ImageNet has to be downloaded by hand. Get {' and '.join(_IMAGENET_ARCHIVES)} from "
+            f"https://image-net.org/download-images and put them in {folder}. "
+            "Or set data.path to a prepared TFDS directory or to class folders."
+        )
+
+
+def _split_specs(info: Any, val_fraction: float) -> dict[str, str]:
+    """TFDS stores records in the order of a hash, so the end of a split is a fair sample."""
+    present = {str(name) for name, split in info.splits.items() if split.num_examples}
+    if "train" not in present:
+        raise UserError(f"{info.name} has no train split, only: {', '.join(sorted(present))}.")
+    specs = {"train": "train"}
+    count = info.splits["train"].num_examples
+    if own := present & {"validation", "valid", "val"}:
+        specs["val"] = max(own)
+    elif held_out := int(count * val_fraction):
+        specs = {"train": f"train[:{count - held_out}]", "val": f"train[{count - held_out}:]"}
+    return specs | ({"test": "test"} if "test" in present else {})
+
+
+def _layout(info: Any, config: Config) -> tuple[tuple[str, ...], Layout]:
+    image = _feature(info, tfds.features.Image, "image")
+    height, width, _ = info.features[image].shape
+    are_whole = is_whole(height, width, config)
+    if config.task == "classification":
+        label = _feature(info, tfds.features.ClassLabel, "label")
+        classes.check_count(info.features[label].num_classes or 0, info.name)
+        names = tuple(info.features[label].names)
+        return names, Layout(image, label, len(names), are_whole)
+
+    mask = _feature(info, tfds.features.Image, "segmentation_mask", taken=image)
+    first_id, known = _MASK_IDS.get(info.name, (0, ()))
+    if not (names := masks.class_names(config, known)):
+        raise UserError(f"Set data.num_classes or data.class_names for the masks of {info.name}.")
+    bits = 16 if info.features[mask].np_dtype == np.uint16 else 8
+    return names, Layout(image, mask, len(names), are_whole, first_id, bits)
+
+
+def _feature(info: Any, kind: type, usual: str, taken: str = "") -> str:
+    """The feature of this kind that has the usual name, is supervised, or is the only one."""
+    keys = [key for key, each in info.features.items() if isinstance(each, kind) and key != taken]
+    preferred = [key for key in (usual, *(info.supervised_keys or ())) if key in keys]
+    if not preferred and len(keys) != 1:
+        raise UserError(
+            f"{info.name} needs one {kind.__name__} feature as its {usual}. "
+            f"It has: {', '.join(info.features.keys())}."
+        )
+    return (preferred or keys)[0]

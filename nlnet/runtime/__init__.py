@@ -1,0 +1,1 @@
+"""The process, set up once: the engine, its devices and the frameworks' settings."""

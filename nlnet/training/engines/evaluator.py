@@ -1,0 +1,56 @@
+"""Scores a split, every example exactly once."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from PIL import Image
+
+from nlnet.data.source import Split
+from nlnet.runtime import onednn
+from nlnet.tasks import Task
+from nlnet.training.engines.base import Engine
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    scores: dict[str, Any]
+    confusion: np.ndarray
+    preview: Image.Image | None
+
+
+class Evaluator:
+    """Scores whatever state the engine holds when it is called."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        model: keras.Model,
+        task: Task,
+        class_names: Sequence[str],
+        batch_size: int,
+    ) -> None:
+        self.engine, self.task, self.class_names = engine, task, class_names
+        self.predict = engine.predictor(model)
+        self.device_batch = -(-batch_size // engine.devices)
+
+    def __call__(
+        self, split: Split, proceed: Callable[[int], bool] = lambda examples: True
+    ) -> Evaluation | None:
+        """None if `proceed`, which hears of each batch, turned false on any host."""
+        engine, task = self.engine, self.task
+        enough = max(-(-len(split) // engine.devices), onednn.FEWEST_IMAGES)
+        host_batch = min(self.device_batch, enough) * engine.local_devices
+        totals, preview, abandoned = task.empty_totals(), None, False
+        for batch in split.evaluation_batches(host_batch, engine.shard):
+            logits = self.predict(batch.images)[: len(batch.targets)]
+            task.tally(totals, logits, batch.targets)
+            preview = preview or task.preview(batch, logits)
+            if abandoned := not proceed(len(batch.targets)):
+                break
+        if engine.sum_over_hosts(np.array(int(abandoned))):
+            return None
+        totals = {name: engine.sum_over_hosts(total) for name, total in totals.items()}
+        return Evaluation(task.scores(totals, self.class_names), totals["confusion"], preview)
