@@ -1,1 +1,19 @@
-"""Uses a trained run: `export` writes a model for serving, and `predict` labels files."""
+"""Uses a trained run: `Predictor` labels images and files, and `export_run` writes a model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nlnet.serving.exporting import export_run
+    from nlnet.serving.predictor import Predictor
+
+__all__ = ["Predictor", "export_run"]
+
+# Imported on first use, so that `serving.output` can be used without Keras.
+_MODULES = {"Predictor": "predictor", "export_run": "exporting"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
