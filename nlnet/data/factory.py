@@ -1,6 +1,6 @@
 """From a config to its data set."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 from etils import epath
@@ -8,6 +8,7 @@ from etils import epath
 from nlnet.config import Config
 from nlnet.data.loaders.cache import Cache
 from nlnet.data.loaders.python_loader import ExampleSplit
+from nlnet.data.manifest import Manifest
 from nlnet.data.readers import arrays, folders, generated, segmentation
 from nlnet.data.source import Catalog, Examples, Source, Split
 from nlnet.errors import UserError
@@ -16,7 +17,9 @@ from nlnet.support.extras import is_installed
 _GENERATED_CACHE_GB = 2.0
 
 
-def open_source(config: Config) -> Source:
+def open_source(
+    config: Config, manifest: Manifest | None = None, class_names: Sequence[str] | None = None
+) -> Source:
     """Runs no TensorFlow operation, so it may precede the set-up of devices."""
     if not uses_tfds(config):
         catalog = read_catalog(config)
@@ -53,6 +56,15 @@ def read_catalog(config: Config) -> Catalog:
     if config.data.source != "auto":
         return segmentation.read_catalog(config)
     return _reader(config, config.data.path).read_catalog(config)
+
+
+def describe(config: Config) -> tuple[int | None, int]:
+    """The number of classes, if it can be known, and of channels."""
+    try:
+        source = open_source(config)
+    except UserError:
+        return None, 3
+    return len(source.class_names), source.channels
 
 
 def uses_tfds(config: Config) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nlnet.data.manifest import Manifest
+
 IGNORED = -1
 """In every mask that leaves this package, the id of pixels that are neither learnt nor scored."""
 
@@ -85,6 +87,12 @@ class Source:
     class_names: tuple[str, ...]
     channels: int
     splits: Mapping[str, Split]
+    changes: str = ""
+
+    @property
+    def manifest(self) -> Manifest:
+        """This data as the run should store it, earlier records included."""
+        return Manifest()
 
     @property
     def needs_python(self) -> bool:
