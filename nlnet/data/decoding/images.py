@@ -14,6 +14,7 @@ import numpy as np
 from etils import epath
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from nlnet.data.preprocess import to_8_bits
 from nlnet.errors import UserError
 from nlnet.runs.storage import is_remote
 from nlnet.support.extras import import_extra
@@ -243,21 +244,6 @@ def _wrong_bands(name: str, bands: int, channels: int) -> UserError:
         f"{name} has {bands} channels, but the network takes {channels}. "
         "Give images that all have the same bands."
     )
-
-
-def to_8_bits(values: np.ndarray, name: str) -> np.ndarray:
-    """Wider integers run to 65535, and floats to 1."""
-    if values.dtype == np.uint8:
-        return values
-    white = 1 if values.dtype.kind in "fb" else 65535
-    if not 0 <= values.min() <= values.max() <= white:
-        raise UserError(
-            f"{name} holds {values.dtype} values from {values.min()} to {values.max()}. "
-            f"Scale them to run from 0 to {white}, or save 8-bit images."
-        )
-    if white == 1:
-        return np.rint(values * np.float32(255)).astype(np.uint8)
-    return (values >> 8).astype(np.uint8)
 
 
 def _opaque_8_bits(image: Image.Image, name: str) -> Image.Image:

@@ -1,1 +1,5 @@
-"""The input pipelines that run in tf.data. Only these and views.py import TensorFlow."""
+"""Turns examples into batches. Importing this package loads no TensorFlow."""
+
+from nlnet.data.loaders.factory import create_loaders
+
+__all__ = ["create_loaders"]
