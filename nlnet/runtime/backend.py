@@ -3,11 +3,15 @@
 import os
 import sys
 
+from nlnet.config import defaults
 from nlnet.errors import UserError
+from nlnet.runtime import choice
 from nlnet.support.extras import import_extra, is_installed
 
 
 def select(name: str) -> None:
+    if name == "auto":
+        name = choice.choose_engine(defaults("classification").runtime)
     if "keras" in sys.modules and (active := sys.modules["keras"].backend.backend()) != name:
         raise UserError(f"Keras already runs on {active}. Set KERAS_BACKEND={name} and restart.")
     os.environ["KERAS_BACKEND"] = name

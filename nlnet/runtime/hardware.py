@@ -1,10 +1,23 @@
-"""What both engines decide from the hardware, and say when it fails them."""
+"""The machine's accelerators, found without importing a framework."""
 
+import csv
+import os
+import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
-# Google's PCI vendor id, and the device ids of TPU v2 to 7x.
-_GOOGLE = "0x1ae0"
-_TPUS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE, _NVIDIA, _DISPLAY_CLASS = "0x1ae0", "0x10de", "0x03"
+# Google's network cards and disks have the same vendor id.
+_TPU_VERSIONS = {
+    "0x0027": "v3",
+    "0x0056": "v4i",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "7x",
+}
 
 OUT_OF_MEMORY = (
     "The device ran out of memory. Raise train.accumulate, which keeps the batch and runs it in "
@@ -13,13 +26,40 @@ OUT_OF_MEMORY = (
 LOST_HOST = "Lost contact with another host. Start all of them again to resume."
 
 
-def has_tpu(pci: Path = Path("/sys/bus/pci/devices")) -> bool:
-    """Looks at the machine, so that a missing TPU runtime is an error and not a run on the CPU."""
-    return any(
-        vendor.read_text().strip() == _GOOGLE
-        and vendor.with_name("device").read_text().strip() in _TPUS
-        for vendor in pci.glob("*/vendor")
-    )
+class Gpu(NamedTuple):
+    name: str
+    compute_capability: float
+    driver: int  # the major version; 0 if no driver answers
+
+
+def tpu_version() -> str | None:
+    """The version of this machine's own TPU chips, such as "v5e"."""
+    versions = (_TPU_VERSIONS.get(device) for device in _pci_values(_GOOGLE, "device"))
+    return next(filter(None, versions), None)
+
+
+def has_tpu() -> bool:
+    return tpu_version() is not None
+
+
+def visible_gpus() -> list[Gpu]:
+    """The NVIDIA GPUs that CUDA_VISIBLE_DEVICES leaves to this process."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    wanted = [] if setting is None else [entry.strip() for entry in setting.split(",")]
+    if wanted and not (wanted[0].isdigit() or wanted[0].startswith(("GPU-", "MIG-"))):
+        return []  # "", "-1" and "NoDevFiles" hide them all
+    gpus = _ask_driver()
+    if not gpus:
+        cards = [kind for kind in _pci_values(_NVIDIA, "class") if kind.startswith(_DISPLAY_CLASS)]
+        return [Gpu("NVIDIA GPU", 0, 0) for _ in cards]
+    if not wanted or wanted[0].startswith("MIG-"):
+        return list(gpus.values())
+    return [
+        gpu
+        for entry in filter(None, wanted)
+        for index, (uuid, gpu) in enumerate(gpus.items())
+        if entry == str(index) or uuid.startswith(entry)
+    ]
 
 
 def choose_precision(asked: str, platform: str, compute_capability: float | None) -> str:
@@ -30,3 +70,30 @@ def choose_precision(asked: str, platform: str, compute_capability: float | None
     if platform == "GPU" and compute_capability and compute_capability >= 7:
         return "bfloat16" if compute_capability >= 8 else "float16"
     return "float32"
+
+
+def _ask_driver() -> dict[str, Gpu]:
+    """The GPUs by UUID, in the order of their indices."""
+    query = "--query-gpu=uuid,name,compute_cap,driver_version"
+    try:
+        table = subprocess.check_output(
+            ["nvidia-smi", query, "--format=csv,noheader"],
+            stderr=subprocess.DEVNULL,
+            text=True,
+            timeout=30,
+        )
+        rows = filter(None, csv.reader(table.splitlines(), skipinitialspace=True))
+        return {
+            uuid: Gpu(name, float(capability), int(driver.split(".")[0]))
+            for uuid, name, capability, driver in rows
+        }
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return {}
+
+
+def _pci_values(vendor: str, attribute: str) -> list[str]:
+    return [
+        path.with_name(attribute).read_text().strip()
+        for path in PCI_DEVICES.glob("*/vendor")
+        if path.read_text().strip() == vendor
+    ]

@@ -14,6 +14,20 @@ FEWEST_IMAGES = 2  # callers that choose it for larger batches fill smaller ones
 _KERNEL_SIDE = 3
 
 
+def variables(train_config: Config | None) -> dict[str, str]:
+    """The setting for training with this config, or with None for evaluation and prediction."""
+    if platform.machine() != "x86_64":
+        return {}
+    is_faster = True
+    if train_config is not None:
+        train = train_config.train
+        images = train.batch_size // train.accumulate // train_config.runtime.cpu_devices
+        is_faster = images >= FEWEST_IMAGES and _smallest_map(train_config) >= _KERNEL_SIDE
+        if is_faster and "TF_CONFIG" in os.environ:  # A device's share is not known yet.
+            return {}
+    return {"TF_ENABLE_ONEDNN_OPTS": str(int(is_faster))}
+
+
 def choose(images_at_once: int, smallest_map: int = _KERNEL_SIDE) -> None:
     """The user's own setting wins. `smallest_map` is a side, and matters in training only."""
     if platform.machine() == "x86_64":

@@ -1,11 +1,11 @@
 """A run's own process."""
 
 import logging
-import os
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+from nlnet import runtime
 from nlnet.studies.note import LOG
 from nlnet.studies.study import Trial
 
@@ -21,9 +21,10 @@ class Training:
     def __init__(self, trial: Trial, shares_machine: bool) -> None:
         self.trial, self.log, self.last_line = trial, trial.path / LOG, ""
         self._append(f"$ {shlex.join(trial.command)}\n")
+        environment = runtime.child_environment() | {"PYTHONUNBUFFERED": "1"}
         self.process = subprocess.Popen(
             trial.command,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **(_SHARING if shares_machine else {})},
+            env=environment | (_SHARING if shares_machine else {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -11,6 +11,7 @@ import numpy as np
 from nlnet.config import Config
 from nlnet.data.source import Shard, Source, Split
 from nlnet.ops.types import Tensor
+from nlnet.runtime import choice
 from nlnet.training.step import Batch, Primitives, State, TrainingStep
 
 
@@ -84,7 +85,7 @@ class Engine(Primitives):
 
 def create_engine(runtime: Config) -> Engine:
     """Call this before anything else touches a device."""
-    if runtime.backend == "jax":
+    if choice.choose_engine(runtime) == "jax":
         from nlnet.training.engines.jax_engine import JaxEngine
 
         return JaxEngine(runtime)

@@ -1,0 +1,58 @@
+"""Which accelerators the installed packages can use, read from their metadata."""
+
+import ctypes.util
+import importlib.metadata
+import os
+import re
+
+from nlnet.runtime.hardware import Gpu
+from nlnet.support.extras import is_installed
+
+ENGINES = {"tensorflow": "TensorFlow", "jax": "JAX"}
+# For each CUDA version, the oldest driver and the lowest compute capability that it supports.
+CUDA_NEEDS = {12: (525, 5.2), 13: (580, 7.5)}
+_NEWEST_LIBTPU_FOR_TENSORFLOW = (0, 0, 14)
+
+
+def installed_engines() -> list[str]:
+    return [engine for engine in ENGINES if is_installed(engine)]
+
+
+def supports_gpu(engine: str, gpu: Gpu) -> bool:
+    def runs(cuda: int) -> bool:
+        driver, capability = CUDA_NEEDS[cuda]
+        return gpu.driver >= driver and gpu.compute_capability >= capability
+
+    if engine == "jax":
+        plugins = [cuda for cuda in CUDA_NEEDS if version(f"jax-cuda{cuda}-plugin")]
+        return _jax_may_use("cuda", "gpu") and any(map(runs, plugins))
+    if version("tensorflow-cpu") or has_tensorflow_tpu():
+        return False
+    return runs(12) and bool(version("nvidia-cudnn-cu12") or ctypes.util.find_library("cudnn"))
+
+
+def supports_tpu(engine: str, tpu_version: str) -> bool:
+    libtpu = version("libtpu")
+    if engine == "jax":
+        return _jax_may_use("tpu") and bool(libtpu or version("libtpu-nightly"))
+    return (
+        has_tensorflow_tpu() and tpu_version != "7x" and libtpu[:3] <= _NEWEST_LIBTPU_FOR_TENSORFLOW
+    )
+
+
+def has_tensorflow_tpu() -> bool:
+    """Whether TensorFlow is its TPU build, which replaces the usual package."""
+    return bool(version("tensorflow-tpu"))
+
+
+def version(distribution: str) -> tuple[int, ...]:
+    """Empty if it is not installed."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(distribution))))
+    except importlib.metadata.PackageNotFoundError:
+        return ()
+
+
+def _jax_may_use(*platforms: str) -> bool:
+    allowed = os.environ.get("JAX_PLATFORMS")
+    return not allowed or any(platform in allowed for platform in platforms)
