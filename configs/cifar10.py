@@ -1,6 +1,6 @@
 """ResNet-18 on 32×32 images: data.path, or else CIFAR-10 from TensorFlow Datasets."""
 
-from nlnet.config import Config, defaults
+from nlnet.config import Config, defaults, set_optimizer
 
 
 def get_config() -> Config:
@@ -22,11 +22,8 @@ def get_config() -> Config:
 
     config.train.batch_size = 128
     config.train.epochs = 24
-    config.train.optimizer = "sgd"
+    set_optimizer(config, "sgd", learning_rate=0.2, reference_batch_size=128, weight_decay=5e-4)
     config.train.nesterov = True
-    config.train.learning_rate = 0.2
-    config.train.reference_batch_size = 128
     config.train.warmup_epochs = 1
     config.train.schedule = "cosine"
-    config.train.weight_decay = 5e-4
     return config

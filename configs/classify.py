@@ -1,6 +1,6 @@
 """Your own photos in class folders. Set data.path, and model.weights to fine-tune."""
 
-from nlnet.config import Config, defaults
+from nlnet.config import Config, defaults, set_optimizer
 
 
 def get_config() -> Config:
@@ -16,13 +16,11 @@ def get_config() -> Config:
     config.data.flip = True
     config.data.eval_crop = 0.875
 
-    # AdamW at this rate serves both a random and a pretrained start.
     config.train.batch_size = 32
     config.train.epochs = 30
-    config.train.optimizer = "adamw"
-    config.train.learning_rate = 1e-3
+    # AdamW at this rate serves both a random and a pretrained start.
+    set_optimizer(config, "adamw", learning_rate=1e-3, weight_decay=0.05)
     config.train.warmup_epochs = 1
     config.train.schedule = "cosine"
-    config.train.weight_decay = 0.05
     config.train.label_smoothing = 0.1
     return config

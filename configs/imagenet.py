@@ -1,6 +1,6 @@
 """The paper's ImageNet recipe. Variants: resnet{18,34,50,101}[_nlpool|_nlconv|_both]."""
 
-from nlnet.config import Config, defaults
+from nlnet.config import Config, defaults, set_optimizer
 from nlnet.config.fields import RESNETS
 from nlnet.errors import UserError
 
@@ -28,13 +28,10 @@ def get_config(variant: str = "resnet50_both") -> Config:
     config.train.batch_size = 4096
     config.train.micro_batch_size = 128  # one of the paper's 32 replicas
     config.train.epochs = 100
-    config.train.optimizer = "sgd"
+    set_optimizer(config, "sgd", learning_rate=1.9, reference_batch_size=4096, weight_decay=1e-4)
     config.train.momentum = 0.9
-    config.train.learning_rate = 1.9
-    config.train.reference_batch_size = 4096
     config.train.warmup_epochs = 5
     config.train.schedule = "step"
     config.train.decay_epochs = 30
-    config.train.weight_decay = 1e-4
     config.train.label_smoothing = 0.1
     return config

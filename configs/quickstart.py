@@ -1,6 +1,6 @@
 """A small ResNet with NLConv and NLPool on generated textures. Needs no download."""
 
-from nlnet.config import Config, defaults
+from nlnet.config import Config, defaults, set_optimizer
 
 
 def get_config() -> Config:
@@ -21,10 +21,9 @@ def get_config() -> Config:
 
     config.train.batch_size = 32
     config.train.epochs = 5
-    config.train.learning_rate = 0.05
+    set_optimizer(config, "sgd", learning_rate=0.05, weight_decay=5e-4)
     config.train.warmup_epochs = 0.5
     config.train.schedule = "cosine"
     config.train.nesterov = True
-    config.train.weight_decay = 5e-4
     config.train.log_steps = 8
     return config

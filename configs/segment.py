@@ -17,8 +17,7 @@ def get_config(variant: str = "tsc_net") -> nlnet.config.Config:
 
     config.train.batch_size = 4
     config.train.epochs = 100
-    config.train.optimizer = "adadelta"
-    config.train.learning_rate = 1.0
+    nlnet.config.set_optimizer(config, "adadelta", learning_rate=1.0)
     config.train.schedule = "constant"
     config.train.momentum = 0.9  # Adadelta's rho
     config.train.dice_weight = 0.5

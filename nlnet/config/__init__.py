@@ -3,6 +3,25 @@
 from ml_collections import ConfigDict as Config
 
 from nlnet.config.loading import load, override
-from nlnet.config.schema import check, defaults, flatten, from_values, task_info
+from nlnet.config.schema import (
+    check,
+    defaults,
+    flatten,
+    from_values,
+    inherit,
+    set_optimizer,
+    task_info,
+)
 
-__all__ = ["Config", "check", "defaults", "flatten", "from_values", "load", "override", "task_info"]
+__all__ = [
+    "Config",
+    "check",
+    "defaults",
+    "flatten",
+    "from_values",
+    "inherit",
+    "load",
+    "override",
+    "set_optimizer",
+    "task_info",
+]
