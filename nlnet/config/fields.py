@@ -81,7 +81,7 @@ _COMMON = {
     "train.eval_epochs": Field(int, 1, "Epochs between evaluations; 0 evaluates at the end only", NOT_NEGATIVE),
     "train.checkpoint_steps": Field(int, 1000, "Steps between checkpoints; each evaluation saves one too", POSITIVE),
     "train.keep_checkpoints": Field(int, 3, "How many of the latest are kept, beside the best", between(2, 1_000_000)),
-    "runtime.backend": Field(str, "tensorflow", "The engine; auto is JAX where it can use a GPU or TPU that TensorFlow cannot, or has the kernel for it", one_of("auto", "tensorflow", "jax")),
+    "runtime.backend": Field(str, "auto", "The engine; auto is JAX where it can use a GPU or TPU that TensorFlow cannot, or has the kernel for it", one_of("auto", "tensorflow", "jax")),
     "runtime.strategy": Field(str, "auto", "Which devices to use", one_of("auto", "single", "mirrored", "multi_worker", "tpu")),
     "runtime.precision": Field(str, "auto", "The arithmetic's type; weights stay float32", one_of("auto", "float32", "bfloat16", "float16")),
     "runtime.compile": Field(bool, None, "Compile TensorFlow's whole step with XLA; None does so on GPUs"),

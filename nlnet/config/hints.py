@@ -46,7 +46,7 @@ def similar_fields(name: str, fields: Collection[str]) -> list[str]:
     for wanted in (
         [leaf] if leaf in leaves.values() else [],
         [known for known in leaves.values() if known.startswith(f"{leaf}_")],
-        difflib.get_close_matches(leaf, leaves.values(), n=1, cutoff=0.82),
+        difflib.get_close_matches(leaf, leaves.values(), n=1, cutoff=0.8),
     ):
         if wanted:
             return [field for field, known in leaves.items() if known in wanted]
