@@ -69,14 +69,31 @@ class Preprocess:
         """Evaluation's transform of one uint8 [height, width, channels] image, in NumPy."""
         return resize_array(self.center_box(*image.shape[:2]).crop(image), self.size)
 
-    def tensors(self, images: Any) -> Any:
-        """Evaluation's transform of a uint8 [batch, height, width, channels] tensor."""
+    def tensors(self, images: Any, portable: bool = False) -> Any:
+        """Evaluation's transform of a uint8 [batch, height, width, channels] tensor.
+
+        `portable` resizes by matrix products, since LiteRT has no antialiased resize. It needs a
+        static height and width, and can round a pixel the other way.
+        """
         import tensorflow as tf
 
         images = tf.convert_to_tensor(images)
-        shape = tf.shape(images)
-        crops = self.center_box(shape[1], shape[2], tf).crop(images)
-        return round_to_uint8(tf.image.resize(crops, self.size, antialias=True))
+        if None in images.shape[1:3]:
+            box = self.center_box(tf.shape(images)[1], tf.shape(images)[2], tf)
+        else:
+            box = Box(*map(int, self.center_box(*images.shape[1:3])))
+        crops = box.crop(images)
+        if tuple(crops.shape[1:3]) == self.size:
+            return crops
+        if not portable:
+            return round_to_uint8(tf.image.resize(crops, self.size, antialias=True))
+        pixels = tf.cast(crops, tf.float32)
+        for old, new in zip(crops.shape[1:3], self.size, strict=True):
+            indices, weights = resize_taps(old, new)
+            matrix = np.zeros((old, new), np.float32)
+            np.add.at(matrix, (indices, np.arange(new)[:, None]), weights)
+            pixels = tf.tensordot(pixels, matrix, [[1], [0]])  # The resized axis comes last.
+        return round_to_uint8(tf.transpose(pixels, (0, 2, 3, 1)))
 
     def center_box(self, height: Any, width: Any, xp: Any = np) -> Box:
         """The part of an image that evaluation sees."""

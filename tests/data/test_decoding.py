@@ -99,12 +99,6 @@ def test_opaque_alpha_is_no_band_and_a_mixed_set_is_rgb(tmp_path):
     assert [count_channels(paths) for paths in sets] == [3, 4, 3]
 
 
-def test_a_turned_jpeg_can_be_decoded_smaller(tmp_path):
-    picture = photo(240, 320)
-    small = read_image(write(tmp_path / "a.jpg", turned(picture)), jpeg_ratio=4)
-    np.testing.assert_allclose(small, picture.reshape(60, 4, 80, 4, 3).mean((1, 3)), atol=4)
-
-
 def test_floats_run_from_zero_to_one(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.float32(GREY / 255))
     np.testing.assert_array_equal(read_image(tmp_path / "a.tif", 1)[..., 0], GREY)

@@ -7,12 +7,13 @@ import contextlib
 import io
 import logging
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from etils import epath
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from nlnet.data.preprocess import to_8_bits
 from nlnet.errors import UserError
@@ -23,14 +24,23 @@ Location = str | os.PathLike[str]
 
 MAX_PIXELS = 16384 * 16384
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below the size of an aerial sheet.
-logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # on bands left to tifffile
+logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # tifffile reads what it cannot
 
-# Leaves out EPS and its kind, for which Pillow runs another program.
+# Leaves out formats such as EPS, for which Pillow runs another program.
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
-_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PNG_DEPTH_OFFSET = 24  # The colour type follows it.
 _TAG = ExifTags.Base
-_SAMPLE = 32  # files
+_CHANNEL_SAMPLE = 32  # files that count_channels looks at
+_TRANSPOSES = {  # what makes an image of each EXIF orientation upright
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class Header(NamedTuple):
@@ -42,27 +52,41 @@ class Header(NamedTuple):
     bands: int  # 3 for any picture, grey or not; otherwise the bands of a multi-band TIFF
 
 
-def read_image(path: Location, channels: int = 3, jpeg_ratio: int = 1) -> np.ndarray:
-    """uint8 [height, width, channels], upright, with what is transparent laid over white.
+def read_image(path: Location, channels: int = 3, file: IO[bytes] | None = None) -> np.ndarray:
+    """Decodes an image file to the picture that a viewer shows.
 
-    A `jpeg_ratio` of 2, 4 or 8 decodes a JPEG that many times smaller, which is quicker.
+    Args:
+        path: A local or gs:// file.
+        channels: 1 for grey, 3 for RGB, or the number of bands of a multi-band TIFF.
+        file: The same file, if it is already open.
+
+    Returns:
+        uint8 [height, width, channels], upright, with transparency laid over white.
+
+    Example:
+        >>> read_image("cat.jpg").shape
+        (375, 500, 3)
     """
     name = os.fspath(path)
-    with open_file(path) as file, _explained(name):
+    with opened(path, file) as file, _naming_errors(name):
         image = _open(file, name)
-        if isinstance(image, Image.Image):
-            if jpeg_ratio > 1:
-                image.draft(None, (image.width // jpeg_ratio, image.height // jpeg_ratio))
-            if image.format == "PNG" and "transparency" in image.info:
-                _scale_transparent_colour(image, _png_depth(file))
-            ImageOps.exif_transpose(image, in_place=True)
-        else:
+        if not isinstance(image, Image.Image):
             bands = to_8_bits(_read_bands(image), name)
             if bands.shape[-1] == channels:
                 return bands
             if bands.shape[-1] not in (1, 3) and not _has_alpha(image):
                 raise _wrong_bands(name, bands.shape[-1], channels)
             image = Image.fromarray(bands[..., 0] if bands.shape[-1] == 1 else bands)
+        elif image.format == "PNG" and "transparency" in image.info:
+            _scale_transparent_colour(image, _png_depth(file))
+        return from_pillow(image, channels, name)
+
+
+def from_pillow(image: Image.Image, channels: int, name: str) -> np.ndarray:
+    """`read_image` for an image that is already open, which it leaves as it is."""
+    with _naming_errors(name):
+        check_size(name, image.height, image.width)
+        image = _upright(image)
         if channels not in (1, 3):
             if len(image.getbands()) != channels:
                 raise _wrong_bands(name, len(image.getbands()), channels)
@@ -71,13 +95,22 @@ def read_image(path: Location, channels: int = 3, jpeg_ratio: int = 1) -> np.nda
         return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
+def exif_orientation(image: Image.Image) -> int:
+    """From 1 to 8, by EXIF or else XMP. Like a viewer, this ignores damaged metadata."""
+    try:
+        value = Image.Image.getexif(image).get(_TAG.Orientation)  # PNG's own would decode it.
+    except Exception:  # Pillow's parser raises many kinds.
+        return 1
+    return int(value) if value is not None and value in _TRANSPOSES else 1
+
+
 def read_stored(path: Location) -> np.ndarray:
     """A mask's values, unscaled and upright: [height, width], or [height, width, bands].
 
     A palette's indices are the values. JPEG is refused, since it does not keep them.
     """
     name = os.fspath(path)
-    with open_file(path) as file, _explained(name):
+    with open_file(path) as file, _naming_errors(name):
         image = _open(file, name)
         if not isinstance(image, Image.Image):
             bands = _read_bands(image)
@@ -96,7 +129,7 @@ def read_stored(path: Location) -> np.ndarray:
         if depth == 16 and len(image.getbands()) > 1:  # Pillow would keep only the high bytes.
             file.seek(0)
             return import_extra("imagecodecs", "geo").png_decode(file.read())
-        ImageOps.exif_transpose(image, in_place=True)
+        image = _upright(image)
         if image.mode not in ("1", "L"):
             return np.asarray(image)
         # Pillow gives these as they look: stretched to 0-255, with black as 0.
@@ -106,10 +139,13 @@ def read_stored(path: Location) -> np.ndarray:
         return shown // step if step > 1 else shown
 
 
-def read_header(path: Location) -> Header:
-    """Refuses an empty, non-image or oversized file without decoding it."""
+def read_header(path: Location, file: IO[bytes] | None = None) -> Header:
+    """Refuses an empty, non-image or oversized file without decoding it.
+
+    Pass `file` if the path is already open.
+    """
     name = os.fspath(path)
-    with open_file(path) as file, _explained(name):
+    with opened(path, file) as file, _naming_errors(name):
         image = _open(file, name)
         if not isinstance(image, Image.Image):
             return Header(
@@ -118,7 +154,7 @@ def read_header(path: Location) -> Header:
         width, height = image.size
         if image.format == "TIFF":  # Its size is already upright.
             return Header("TIFF", height, width, 4 if image.mode == "RGBA" else 3)
-        if "exif" in image.info and image.getexif().get(_TAG.Orientation) in (5, 6, 7, 8):
+        if exif_orientation(image) >= 5:
             width, height = height, width
         return Header(str(image.format), height, width, 3)
 
@@ -126,7 +162,7 @@ def read_header(path: Location) -> Header:
 def count_channels(paths: Sequence[Location]) -> int:
     """3, unless a sample of the readable files are all TIFFs with another number of bands."""
     samples = {}
-    for path in paths[:: len(paths) // _SAMPLE + 1]:
+    for path in paths[:: len(paths) // _CHANNEL_SAMPLE + 1]:
         with contextlib.suppress(UserError):  # It is reported when the files are checked.
             samples[read_header(path).bands] = path
     if len(samples) != 1:
@@ -144,7 +180,7 @@ def is_image(path: str) -> bool:
     if not is_remote(path) and not os.path.isfile(path):
         return False
     with open_file(path) as file:
-        if file.read(4) in _TIFF_MARKS:
+        if file.read(4) in _TIFF_SIGNATURES:
             return True
         try:
             return bool(Image.open(file, formats=_known_formats()))
@@ -153,12 +189,26 @@ def is_image(path: str) -> bool:
 
 
 def open_file(path: Location) -> IO[bytes]:
+    """Opens a local or gs:// file. Refuses a pipe or a device, on which a read may never end."""
     name = os.fspath(path)
-    with _explained(name):
-        return io.BytesIO(epath.Path(name).read_bytes()) if is_remote(name) else open(name, "rb")
+    with _naming_errors(name):
+        if is_remote(name):
+            return io.BytesIO(epath.Path(name).read_bytes())
+        if not stat.S_ISREG(os.stat(name).st_mode):
+            raise UserError(
+                f"{name} is not a regular file, but a folder, pipe, socket or device. "
+                "Replace or remove it."
+            )
+        return open(name, "rb")
+
+
+def opened(path: Location, file: IO[bytes] | None) -> contextlib.AbstractContextManager[IO[bytes]]:
+    """`file`, which is left open, or else the newly opened path."""
+    return open_file(path) if file is None else contextlib.nullcontext(file)
 
 
 def check_size(name: str, height: int, width: int) -> None:
+    """Refuses an image with more than MAX_PIXELS."""
     if height * width > MAX_PIXELS:
         raise UserError(
             f"{name} has {width}×{height} pixels, and the limit is {MAX_PIXELS:,} for one image. "
@@ -167,7 +217,8 @@ def check_size(name: str, height: int, width: int) -> None:
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _naming_errors(name: str) -> Iterator[None]:
+    """Turns any exception into a UserError that names the file."""
     try:
         yield
     except UserError:
@@ -180,21 +231,27 @@ def _explained(name: str) -> Iterator[None]:
 def _open(file: IO[bytes], name: str) -> Any:
     """Parses the header: a Pillow image, or a tifffile page where Pillow would lose values."""
     file.seek(0)
-    mark = file.read(4)
+    signature = file.read(4)
     try:
         image = Image.open(file, formats=_known_formats())
     except UnidentifiedImageError:
-        if mark not in _TIFF_MARKS:
-            cause = "is not a JPEG, PNG, TIFF, BMP, GIF or WebP image" if mark else "is empty"
+        if signature not in _TIFF_SIGNATURES:
+            cause = "is not a JPEG, PNG, TIFF, BMP, GIF or WebP image" if signature else "is empty"
             raise UserError(f"{name} {cause}. Replace or remove it.") from None
     else:
         check_size(name, image.height, image.width)
-        if image.format != "TIFF" or _pillow_keeps_all(image):
+        if image.format != "TIFF" or _pillow_is_lossless(image):
             return image
     file.seek(0)
     page = import_extra("tifffile", "geo").TiffFile(file).pages.first
     check_size(name, page.imagelength, page.imagewidth)
     return page
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # A TIFF turns itself here, and a PNG may have its EXIF after its pixels.
+    orientation = exif_orientation(image)
+    return image if orientation == 1 else image.transpose(_TRANSPOSES[orientation])
 
 
 def _known_formats() -> list[str]:
@@ -220,7 +277,7 @@ def _tags(image: Any) -> Any:
     return image.tag_v2
 
 
-def _pillow_keeps_all(tiff: Image.Image) -> bool:
+def _pillow_is_lossless(tiff: Image.Image) -> bool:
     samples = _tags(tiff).get(_TAG.SamplesPerPixel, 1)
     depth = max(_tags(tiff).get(_TAG.BitsPerSample, (1,)))
     return samples == len(tiff.getbands()) and (depth <= 8 or tiff.mode == "I;16")

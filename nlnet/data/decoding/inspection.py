@@ -1,14 +1,17 @@
-"""The cheap check of image files, which also tells those that TensorFlow decodes correctly."""
+"""A quick check of image files, from their headers and ends, before any work starts."""
 
 import os
 import resource
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from nlnet.data.decoding.images import check_size, open_file, read_header, read_image
+from nlnet.data.decoding.images import check_size, exif_orientation, opened, read_header, read_image
+
+T = TypeVar("T")
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
@@ -18,44 +21,48 @@ _THREADS = 32
 
 
 class ImageInfo(NamedTuple):
-    ordinary: bool  # an upright, whole, 8-bit JPEG in grey or colour
+    ordinary: bool  # a complete, upright, 8-bit JPEG in grey or RGB, which tf.data can decode
     height: int
     width: int
 
 
-def inspect_all(paths: list[str]) -> list[ImageInfo]:
-    """Refuses the first file that is empty, cut off, too large or no image."""
-    waits = _times_waited()
-    first = _inspect_each(paths[:_FILES_PER_JOB])
-    is_slow = _times_waited() - waits > _FILES_PER_JOB / 2  # a cold disk, a network or a bucket
-    starts = range(_FILES_PER_JOB, len(paths), _FILES_PER_JOB)
-    # Where nothing has to be waited for, threads only fight over the interpreter.
-    with ThreadPoolExecutor(_THREADS if is_slow else 1) as pool:
-        jobs = pool.map(_inspect_each, (paths[at : at + _FILES_PER_JOB] for at in starts))
-        return first + [verdict for job in jobs for verdict in job]
+def inspect(path: str, file: IO[bytes] | None = None) -> ImageInfo:
+    """Refuses a file that is empty, cut off, too large or no image.
 
-
-def _times_waited() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
-
-
-def _inspect_each(paths: list[str]) -> list[ImageInfo]:
-    return [inspect(path) for path in paths]
-
-
-def inspect(path: str) -> ImageInfo:
-    with open_file(path) as file:
+    Pass `file` if the path is already open. It is left open, at any position.
+    """
+    with opened(path, file) as file:
         if size := _ordinary_jpeg_size(file):
             check_size(path, *size)
             return ImageInfo(True, *size)
-        header = read_header(path)
-        if not _looks_whole(file, header.format):
-            read_image(path, header.bands)
+        header = read_header(path, file)
+        if not _looks_complete(file, header.format):
+            return ImageInfo(False, *read_image(path, header.bands, file).shape[:2])
     return ImageInfo(False, header.height, header.width)
+
+
+def inspect_all(paths: list[str], inspect: Callable[[str], T] = inspect) -> list[T]:  # type: ignore[assignment]
+    """Calls `inspect` on each path, in threads if the storage is slow. Raises the first error."""
+
+    def inspect_from(start: int) -> list[T]:
+        return [inspect(path) for path in paths[start : start + _FILES_PER_JOB]]
+
+    waits = _voluntary_context_switches()
+    first = inspect_from(0)
+    # A cold disk, a network or a bucket. On fast storage, threads only compete for the GIL.
+    is_slow = _voluntary_context_switches() - waits > _FILES_PER_JOB / 2
+    with ThreadPoolExecutor(_THREADS if is_slow else 1) as pool:
+        jobs = pool.map(inspect_from, range(_FILES_PER_JOB, len(paths), _FILES_PER_JOB))
+        return first + [info for job in jobs for info in job]
+
+
+def _voluntary_context_switches() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def _ordinary_jpeg_size(file: IO[bytes]) -> tuple[int, int] | None:
     """Walks the segments itself, as Pillow takes five times as long over each file."""
+    file.seek(0)
     if file.read(2) != _JPEG_START:
         return None
     size, has_metadata = None, False
@@ -63,7 +70,7 @@ def _ordinary_jpeg_size(file: IO[bytes]) -> tuple[int, int] | None:
         kind, length = head[1], int.from_bytes(head[2:]) - 2
         if kind == _SCAN:
             is_ordinary = size and all(size) and _has_jpeg_end(file)
-            return size if is_ordinary and not (has_metadata and _is_turned(file)) else None
+            return size if is_ordinary and not (has_metadata and _is_rotated(file)) else None
         if length < 0:
             break
         if kind in _HUFFMAN_FRAMES:
@@ -78,7 +85,7 @@ def _ordinary_jpeg_size(file: IO[bytes]) -> tuple[int, int] | None:
 
 
 def _has_jpeg_end(file: IO[bytes]) -> bool:
-    """Phones append data of their own. The end's mark cannot occur inside a scan."""
+    """Looks for the end marker, after which phones append data. No scan can contain it."""
     scan = file.tell()
     if _tail(file, 2) == _JPEG_END:
         return True
@@ -86,14 +93,14 @@ def _has_jpeg_end(file: IO[bytes]) -> bool:
     return _JPEG_END in file.read()
 
 
-def _is_turned(file: IO[bytes]) -> bool:
+def _is_rotated(file: IO[bytes]) -> bool:
     try:
-        return Image.open(file).getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
+        return exif_orientation(Image.open(file)) != 1
     except Exception:  # The full decoder then says what is wrong.
         return True
 
 
-def _looks_whole(file: IO[bytes], format: str) -> bool:
+def _looks_complete(file: IO[bytes], format: str) -> bool:
     """Whether the file reaches its end. Where that cannot be told, it has to be decoded."""
     length = file.seek(0, os.SEEK_END)
     match format:

@@ -12,9 +12,9 @@ from nlnet.errors import UserError
 MAX_CLASSES = 256  # Predicted masks have one byte a pixel.
 BINARY_SETTINGS = "--config.data.num_classes=2 --config.data.ignore_label=-1"
 _WHITE = 255
-_ENOUGH_WHITE = 1000  # masks that show it, with no other foreground among them
+_ENOUGH_WHITE = 1000  # This many masks of only 0 and 255 settle that the set is black and white.
 _SHOWN = 16  # ids or colours in a message
-_BAND = 1 << 20  # pixels at a time, so that a sheet needs no wider copy of itself
+_CHUNK_PIXELS = 1 << 20  # Colours are looked up in chunks, to bound the memory for large masks.
 
 
 def class_names(config: Config, known: tuple[str, ...] = ()) -> tuple[str, ...]:
@@ -62,7 +62,7 @@ def stored_ids(stored: np.ndarray, name: str) -> set[int]:
 
 
 def check_foreground(masks: Iterable[tuple[str, np.ndarray]], config: Config) -> None:
-    """Refuses named, stored masks whose only foreground is the ignored label.
+    """Refuses a set of (name, stored values) whose only foreground is the ignored label.
 
     One such mask proves nothing, so this reads on until it meets a class other than 0.
     """
@@ -85,6 +85,7 @@ def check_foreground(masks: Iterable[tuple[str, np.ndarray]], config: Config) ->
 
 
 def listed(values: Iterable[object]) -> str:
+    """The first few values, for a message."""
     words = [str(value) for value in values]
     more = f" and {len(words) - _SHOWN} more" if len(words) > _SHOWN else ""
     return ", ".join(words[:_SHOWN]) + more
@@ -124,7 +125,7 @@ def _ids_of_colors(stored: np.ndarray, table: dict[int, int], name: str) -> np.n
     codes = np.array(sorted(table), np.int32)
     classes = np.array([table[code] for code in sorted(table)], np.int16)
     ids = np.empty(stored.shape[:2], np.int16)
-    rows = max(_BAND // stored.shape[1], 1)
+    rows = max(_CHUNK_PIXELS // stored.shape[1], 1)
     for top in range(0, len(ids), rows):
         packed = _packed(stored[top : top + rows])
         places = np.searchsorted(codes, packed).clip(max=len(codes) - 1)

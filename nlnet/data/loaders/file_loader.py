@@ -101,7 +101,7 @@ class FileSplit(GraphSplit):
     def _pillow(self, row: Rows, jpeg_ratio: Any = 1) -> tf.Tensor:
         channels = self._channels
         image = tf.numpy_function(
-            lambda path, ratio: read_image(os.fsdecode(path), channels, int(ratio)),
+            lambda path, ratio: read_image(os.fsdecode(path), channels),
             [row["path"], jpeg_ratio],
             tf.uint8,
         )
