@@ -1,4 +1,7 @@
-"""The paper's ImageNet recipe. Variants: resnet{18,34,50,101}[_nlpool|_nlconv|_both]."""
+"""The paper's ImageNet recipe.
+
+Variants: resnet{18,34,50,101}[_nlpool|_nlconv|_both].
+"""
 
 from nlnet.config import Config, defaults, set_optimizer
 from nlnet.config.fields import RESNETS

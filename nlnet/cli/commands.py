@@ -77,7 +77,7 @@ def check(arguments: Namespace) -> None:
 def sweep(arguments: Namespace) -> None:
     from nlnet.studies.shipped import find_study
     from nlnet.studies.study import plan
-    from nlnet.studies.sweep import sweep
+    from nlnet.studies.sweep import run_sweep
 
     study = find_study(arguments.study)
     base, seeds = arguments.config or study.base, arguments.seeds or study.seeds
@@ -86,15 +86,15 @@ def sweep(arguments: Namespace) -> None:
     if arguments.print:
         print("\n".join(shlex.join(trial.command) for trial in trials))
         return
-    sweep(trials, arguments.jobs)
+    run_sweep(trials, arguments.jobs)
     report = ["nlnet", "report", arguments.workdir, f"--out={arguments.workdir.rstrip('/')}/report"]
     print(f"All runs are finished. Compare them with: {shlex.join(report)}")
 
 
 def report(arguments: Namespace) -> None:
-    from nlnet.studies.report import PAGE, report
+    from nlnet.studies.report import PAGE, write_report
 
-    print(report(arguments.runs, arguments.out))
+    print(write_report(arguments.runs, arguments.out))
     print(f"The whole report: {arguments.out.rstrip('/')}/{PAGE}")
 
 

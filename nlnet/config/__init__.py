@@ -2,7 +2,7 @@
 
 from ml_collections import ConfigDict as Config
 
-from nlnet.config.loading import load, override
+from nlnet.config.loading import load, override, runtime_settings
 from nlnet.config.schema import (
     check,
     defaults,
@@ -22,6 +22,7 @@ __all__ = [
     "inherit",
     "load",
     "override",
+    "runtime_settings",
     "set_optimizer",
     "task_info",
 ]

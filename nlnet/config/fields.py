@@ -153,3 +153,4 @@ TASKS = {
     "segmentation": TaskInfo(_COMMON | _SEGMENTATION, target="mask", score="miou"),
 }
 FIELDS = {name: task.fields for name, task in TASKS.items()}
+ALL_FIELDS = {name: field for fields in FIELDS.values() for name, field in fields.items()}

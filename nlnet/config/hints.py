@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection
 
-from nlnet.config.fields import FIELDS, Field
+from nlnet.config.fields import ALL_FIELDS, FIELDS, Field
 from nlnet.errors import UserError
 
 # What other training tools call our fields.
@@ -32,7 +32,7 @@ def find_field(task: str, name: str) -> Field:
     """Returns the task's field of this dotted name, or raises an error with a hint."""
     if name in FIELDS[task]:
         return FIELDS[task][name]
-    raise UserError(f"A {task} config has no field {name}. {_hint(task, str(name))}")
+    raise UserError(f"A {task} config has no field {name}. {hint(str(name), task)}")
 
 
 def similar_fields(name: str, fields: Collection[str]) -> list[str]:
@@ -53,13 +53,13 @@ def similar_fields(name: str, fields: Collection[str]) -> list[str]:
     return []
 
 
-def _hint(task: str, name: str) -> str:
+def hint(name: str, task: str | None = None) -> str:
+    """Returns a sentence of advice on a name that is no field of the task, or of any."""
     if name == "task":
         return "To change the task, start from another config."
-    every_field = dict.fromkeys(field for fields in FIELDS.values() for field in fields)
-    similar = [name] if name in every_field else similar_fields(name, every_field)
-    if ours := [field for field in similar if field in FIELDS[task]]:
-        return f"Did you mean {' or '.join(ours)}?"
+    similar = [name] if name in ALL_FIELDS else similar_fields(name, ALL_FIELDS)
+    if usable := [field for field in similar if not task or field in FIELDS[task]]:
+        return f"Did you mean {' or '.join(usable)}?"
     if similar:
         tasks = " and ".join(other for other, fields in FIELDS.items() if similar[0] in fields)
         return f"{similar[0]} is for {tasks} only."

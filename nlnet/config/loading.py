@@ -11,7 +11,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from nlnet.config.fields import FIELDS
-from nlnet.config.schema import check, copy, flatten
+from nlnet.config.schema import check, copy, defaults, flatten
 from nlnet.config.text import parse_value
 from nlnet.errors import UserError
 
@@ -53,6 +53,11 @@ def override(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
         for name, value in flatten(overrides).items()
     }
     return check(copy(config, values))
+
+
+def runtime_settings(overrides: Mapping[str, Any]) -> ConfigDict:
+    """Returns a `config.runtime` with these `runtime.*` overrides, before any config is known."""
+    return override(defaults("classification"), overrides).runtime  # All tasks have the same.
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -20,7 +20,7 @@ _WIDTH, _HEIGHT, _DPI = 9, 4.2, 120
 
 
 def candlesticks(comparison: Comparison, score_title: str) -> bytes:
-    """Lying on their side, which leaves room for any number of long names."""
+    """Draws each config's range of scores, horizontally, so that long names fit."""
     groups = comparison.scored
     labels = [_label(group) for group in groups]
     row_height = 0.25 + 0.17 * max(label.count("\n") + 1 for label in labels)
@@ -47,16 +47,15 @@ def score_against_macs(comparison: Comparison, score_title: str) -> bytes:
         mean = np.clip(scores.mean(), scores[0], scores[-1])  # Rounding may leave the range.
         reach = [[mean - scores[0]], [scores[-1] - mean]]
         style = _style(comparison, group, markersize=8, capsize=4, linestyle="")
-        entries[axes.errorbar(group.run.metadata.macs, mean, reach, **style).lines[0]] = _label(
-            group
-        )
+        bar = axes.errorbar(group.run.metadata.macs, mean, reach, **style)
+        entries[bar.lines[0]] = _label(group)
     axes.xaxis.set_major_formatter(EngFormatter())
     axes.margins(0.1)
     return _png(axes, entries)
 
 
 def curves(comparison: Comparison, score_title: str) -> bytes:
-    """Of the finished runs. A group that has none yet shows its others, dashed."""
+    """Draws the mean of the finished runs, or dashed of the others if none has finished."""
     axes = _axes(_HEIGHT, xlabel="Epoch", ylabel=score_title)
     entries = {}
     for group in comparison.groups:
@@ -76,7 +75,7 @@ def _label(group: Group) -> str:
 
 
 def _style(comparison: Comparison, group: Group, **more: Any) -> dict[str, Any]:
-    """The same in every picture. The two cycles' lengths share no factor."""
+    """Returns the group's colour and marker, which are the same in every picture."""
     index = comparison.groups.index(group)
     colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
     return {"color": colour, "marker": marker, **more}

@@ -36,7 +36,7 @@ class Heading:
         return f"<h{self.level}>{html.escape(self.text)}</h{self.level}>"
 
     def markdown(self) -> str:
-        return f"{'#' * self.level} {_literal(self.text)}"
+        return f"{'#' * self.level} {_escape_markdown(self.text)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Paragraph:
         return f"<p{' class=small' * self.small}>{html.escape(self.text)}</p>"
 
     def markdown(self) -> str:
-        return _literal(self.text)
+        return _escape_markdown(self.text)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Table:
 
     def markdown(self) -> str:
         rule = ["--:" if title in self.numbers else "---" for title in self.rows[0]]
-        rows = [map(_literal, cells.values()) for cells in self.rows]
-        lines = [map(_literal, self.rows[0]), rule, *rows]
+        rows = [map(_escape_markdown, cells.values()) for cells in self.rows]
+        lines = [map(_escape_markdown, self.rows[0]), rule, *rows]
         return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
@@ -88,7 +88,7 @@ class Picture:
         )
 
     def markdown(self) -> str:
-        return f"![]({self.file})\n\n{_literal(self.caption)}"
+        return f"![]({self.file})\n\n{_escape_markdown(self.caption)}"
 
 
 Part = Heading | Paragraph | Table | Picture
@@ -110,6 +110,6 @@ def as_markdown(title: str, parts: Sequence[Part]) -> str:
     return "\n\n".join(part.markdown() for part in (Heading(title, 1), *parts)) + "\n"
 
 
-def _literal(text: str) -> str:
-    """An underscore inside a word has no meaning, so names stay readable in the source."""
+def _escape_markdown(text: str) -> str:
+    """Underscores inside a word mean nothing in Markdown, so they stay as they are."""
     return re.sub(r"[\\`*\[\]<>|&#~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

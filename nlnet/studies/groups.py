@@ -1,4 +1,4 @@
-"""Sorts runs by data set and by config, and names each config."""
+"""Sorts runs by the data that they were scored on and by config, and names each config."""
 
 import collections
 import dataclasses
@@ -6,15 +6,16 @@ import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from nlnet.config import task_info
+from nlnet.config.presets import PRESETS
 from nlnet.runs import Run
 from nlnet.studies import spread
 from nlnet.studies.results import Result
 
-# A segmentation network's name sets these, so they seldom tell more than it does.
-_SET_BY_NAME = tuple(
-    f"model.{field}"
-    for field in ("skip", "downsampling", "dilation", "coordinates", "normalization", "activation")
-)
+Settings = dict[str, Any]
+
+# A segmentation network's name sets these, so they are left out of a config's description.
+_SET_BY_NAME = {f"model.{field}" for field in PRESETS["unet"]} - {"model.width"}
 
 
 class Difference(NamedTuple):
@@ -24,18 +25,15 @@ class Difference(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """The runs that differ only in their seed, one for each."""
+    """The runs of one config, one for each seed."""
 
     name: str
     results: list[Result]
+    settings: Settings
 
     @property
     def run(self) -> Run:
         return self.results[0].run
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.results[0].settings
 
     @property
     def finished(self) -> list[Result]:
@@ -57,30 +55,30 @@ class Group:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """The groups on one data set. Scores on different data are never set against each other."""
+    """The groups that were scored on the same validation data: one section of the report."""
 
     title: str
     groups: list[Group]
     varied: list[str]  # the settings that differ between the groups
-    repeats: list[Result]  # further runs with a config and a seed that are there already
+    repeats: list[Result]  # runs left out because another has the same config and seed
 
     @property
-    def task(self) -> str:
-        return self.groups[0].run.config.task
+    def score(self) -> str:
+        return task_info(self.groups[0].run.config).score
 
     @property
     def scored(self) -> list[Group]:
         return [group for group in self.groups if group.scores]
 
     def baseline(self, group: Group) -> Group | None:
-        """The first group with the same network, and for that one the first of all."""
+        """Returns the first earlier group with the same network, or else the first of all."""
         earlier = self.groups[: self.groups.index(group)]
-        network = group.run.config.model.name
-        alike = [each for each in earlier if each.run.config.model.name == network]
+        network = group.settings["model.name"]
+        alike = [each for each in earlier if each.settings["model.name"] == network]
         return next(iter(alike + earlier), None)
 
     def difference(self, group: Group) -> Difference | None:
-        """From the group's baseline, once both have a score."""
+        """Compares the group with its baseline, if both have a score."""
         baseline = self.baseline(group)
         if not (baseline and baseline.scores and group.scores):
             return None
@@ -89,50 +87,89 @@ class Comparison:
 
 
 def compare(results: Sequence[Result]) -> list[Comparison]:
-    return [_comparison(part) for part in _partition(results, _data_set)]
+    """Returns one comparison for each set of validation data, in the order of the runs."""
+    sections = []
+    for part in _partition(results, lambda result: tuple(result.scoring.items())):
+        ids = _data_ids(part, "validation_digest")
+        sections += _partition(part, ids.__getitem__)
+    sections.sort(key=lambda section: results.index(section[0]))
+    return list(map(_comparison, _titles([section[0] for section in sections]), sections))
 
 
-def _data_set(result: Result) -> tuple[Any, ...]:
-    config, metadata = result.run.config, result.run.metadata
-    return (
-        config.task,
-        config.data.source,
-        config.data.path,
-        config.data.tfds_name,
-        metadata.class_names,
-    )
+def _data_ids(results: Sequence[Result], digest_name: str) -> dict[Result, Hashable]:
+    """Gives equal ids to the runs that have the same examples in one split.
+
+    The digest recognises data that has moved. A run without one is known by its data's path and
+    size. It joins the runs that have those too, unless their digests disagree.
+    """
+    ids: dict[Result, Hashable] = {}
+    for part in _partition(results, lambda result: result.data_location):
+        digests = {result: result.digest(digest_name) for result in part}
+        known = set(digests.values()) - {""}
+        fallback = known.pop() if len(known) == 1 else part[0].data_location
+        ids |= {result: digest or fallback for result, digest in digests.items()}
+    return ids
 
 
-def _comparison(results: list[Result]) -> Comparison:
+def _titles(results: list[Result]) -> list[str]:
+    """Names each section after its data, adding what tells it from others on that data."""
+    titles = {}
+    for part in _partition(results, lambda result: result.data_name):
+        varied = _varied([result.scoring for result in part])
+        for alike in _partition(part, lambda result: tuple(result.scoring.items())):
+            for number, result in enumerate(alike, start=1):
+                details = [_describe(name, result.scoring.get(name))[:80] for name in varied]
+                details += [f"validation set {number}"] if len(alike) > 1 else []
+                titles[result] = result.data_name + (f" ({', '.join(details)})" if details else "")
+    return [titles[result] for result in results]
+
+
+def _comparison(title: str, results: list[Result]) -> Comparison:
+    settings_of = _comparable_settings(results)
     members, repeats = [], []
-    for part in _partition(results, lambda result: tuple(result.settings.values())):
+    for part in _partition(results, lambda result: tuple(settings_of[result].values())):
         part.sort(key=lambda result: (result.run.config.seed, result.final is None, -result.step))
         by_seed = _partition(part, lambda result: result.run.config.seed)
         members.append([furthest for furthest, *_ in by_seed])
         repeats += [other for _, *others in by_seed for other in others]
-    settings = [part[0].settings for part in members]
+    settings = [settings_of[part[0]] for part in members]
     varied = _varied(settings)
-    names = [_name(part) for part in members]
-    counts = collections.Counter(names)
-    described = _descriptions(settings, varied)
-    groups = [
-        Group(name if name and counts[name] == 1 else description, part)
-        for name, description, part in zip(names, described, members, strict=True)
+    variants = [_variant(part) for part in members]
+    counts = collections.Counter(variants)
+    names = [
+        variant if variant and counts[variant] == 1 else description
+        for variant, description in zip(variants, _descriptions(settings, varied), strict=True)
     ]
-    data = results[0].run.config.data
-    return Comparison(data.path or data.tfds_name or data.source, groups, varied, repeats)
+    return Comparison(title, list(map(Group, names, members, settings)), varied, repeats)
 
 
-def _name(results: list[Result]) -> str:
+def _comparable_settings(results: list[Result]) -> dict[Result, Settings]:
+    """Returns each run's settings, with one spelling for values that mean the same."""
+    settings = {result: result.settings for result in results}
+    training_sets = _partition(results, _data_ids(results, "training_digest").__getitem__)
+    counts = collections.Counter(part[0].data_name for part in training_sets)
+    for number, part in enumerate(training_sets, start=1):
+        name = part[0].data_name
+        for result in part:
+            settings[result]["data.path"] = name if counts[name] == 1 else f"{name} #{number}"
+    # Runs of format 1 stored "tensorflow" where the same command now stores "auto".
+    if any(values["runtime.backend"] == "tensorflow" for values in settings.values()):
+        for values in settings.values():
+            if values["runtime.backend"] == "auto":
+                values["runtime.backend"] = "tensorflow"
+    return settings
+
+
+def _variant(results: list[Result]) -> str:
     return next((result.note.variant for result in results if result.note.variant), "")
 
 
-def _varied(settings: Sequence[dict[str, Any]]) -> list[str]:
+def _varied(settings: Sequence[Settings]) -> list[str]:
     names = sorted(settings[0], key=lambda name: name != "model.name")
-    return [name for name in names if len({values[name] for values in settings}) > 1]
+    return [name for name in names if len({values.get(name) for values in settings}) > 1]
 
 
-def _descriptions(settings: list[dict[str, Any]], varied: list[str]) -> list[str]:
+def _descriptions(settings: list[Settings], varied: list[str]) -> list[str]:
     networks = _partition(settings, lambda values: values["model.name"])
     within_a_network = {name for part in networks for name in _varied(part)}
     shown = [name for name in varied if name in within_a_network or name not in _SET_BY_NAME]

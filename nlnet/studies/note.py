@@ -1,4 +1,4 @@
-"""sweep.json: what a sweep knows of a run beyond its config."""
+"""sweep.json, in which a sweep records what a run's config does not say."""
 
 import dataclasses
 import json
@@ -14,9 +14,9 @@ NOTE, LOG = "sweep.json", "train.log"
 @dataclasses.dataclass(frozen=True)
 class Note:
     variant: str = ""
-    position: int = 0
-    shared_machine: bool = False  # at any of its starts, so its speed is no measurement
-    completed: str = ""  # a digest of the config with which it ran to its end
+    position: int = 0  # the variant's index in its study
+    shared_machine: bool = False  # it ran beside other jobs at some time, so its speed is unknown
+    completed: bool | str = False  # its last start ended well; format 1 has a digest for True
 
     @classmethod
     def read(cls, folder: epath.Path) -> "Note":

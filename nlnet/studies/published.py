@@ -44,17 +44,26 @@ _SEGMENTATION = {
 # Fewer training examples than this are a sample of the set.
 _WHOLE_SET = {"covid_ct": 1000, "inria": 15_500, "landcoverai": 5000, "carla": 2500, "voc": 1464}
 
-# Where the data lies and how the run is carried out are no part of a set-up.
-_FREE = ("runtime.", "data.path", "train.accumulate", "train.eval_epochs", "training examples")
+# A run may differ from the paper's config in these, and still be the paper's experiment.
+_MAY_DIFFER = (
+    "runtime.",
+    "data.path",
+    "train.accumulate",
+    "train.eval_epochs",
+    "train.micro_batch_size",
+    "training examples",
+)
 
 
 def published(result: Result) -> Published | None:
-    """The paper's figure for this run's network, recipe and data, if it has one."""
+    """Returns the paper's figure for this run's network, recipe and data, if it has one."""
     is_classifier = result.run.config.model.name in RESNETS
     if not (found := (_on_imagenet if is_classifier else _on_five_sets)(result.run)):
         return None
     setup, figure = found
-    ours = {name: value for name, value in result.settings.items() if not name.startswith(_FREE)}
+    ours = {
+        name: value for name, value in result.settings.items() if not name.startswith(_MAY_DIFFER)
+    }
     return figure if all(setup[name] == value for name, value in ours.items()) else None
 
 

@@ -7,17 +7,17 @@ from etils import epath
 
 from nlnet.serving.output import Output
 from nlnet.studies import document, sections
+from nlnet.studies.csv_files import write_csv_files
 from nlnet.studies.document import Heading, Paragraph, Part, Picture
 from nlnet.studies.groups import compare
 from nlnet.studies.results import read_results
-from nlnet.studies.sheets import write_sheets
 
 PAGE = "report.html"
 _TITLE = "nlnet report"
 _PICTURE_FILE = re.compile(r"(candlesticks|macs|curves)(-\d+)?\.png")
 
 
-def report(folders: Sequence[epath.PathLike], out: epath.PathLike) -> str:
+def write_report(folders: Sequence[epath.PathLike], out: epath.PathLike) -> str:
     """Writes the files, and returns the findings and the tables of results as Markdown."""
     output = Output(out, "report")
     results, unstarted = read_results(folders)
@@ -42,8 +42,8 @@ def report(folders: Sequence[epath.PathLike], out: epath.PathLike) -> str:
             (stage / name).write_text(render(_TITLE, parts), "utf-8", "backslashreplace")
         for name, png in pictures.items():
             (stage / name).write_bytes(png)
-        write_sheets(comparisons, stage)
+        write_csv_files(comparisons, stage)
     for path in output.folder.iterdir():
         if _PICTURE_FILE.fullmatch(path.name) and path.name not in pictures:
-            path.unlink()  # an earlier report's
+            path.unlink()  # left by an earlier report with more sections
     return document.as_markdown(_TITLE, summary)

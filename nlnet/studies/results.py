@@ -7,14 +7,18 @@ from typing import Any
 
 from etils import epath
 
-from nlnet.config import flatten
+from nlnet.config import flatten, task_info
+from nlnet.data.readers.generated import GENERATED
 from nlnet.errors import UserError
 from nlnet.runs import Run, storage
 from nlnet.runs.run import CONFIG
 from nlnet.studies.note import NOTE, Note
 from nlnet.training.schedule import Schedule
 
-SCORES = {"classification": "top1", "segmentation": "miou"}
+# These decide which examples and pixels are scored. The input size and the evaluation crop are
+# not among them: they belong to the model, and masks are scored at their own size.
+_SCORING = ("task", "data.colors", "data.ignore_label", "data.tile_size", "data.val_fraction")
+_GENERATED_SCORING = ("data.examples", "data.image_size")
 
 # These change nothing that a run learns or scores.
 _BOOKKEEPING = (
@@ -27,25 +31,27 @@ _BOOKKEEPING = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Result:
+    """One run's scores and speed, and how far it has got."""
+
     run: Run
     note: Note
     step: int
     total_steps: int
     curve: dict[float, float]  # the validation score by epoch
-    final: float | None  # the score at the last step, once the run is there
+    final: float | None  # the score at the last step, if the run has finished
     images_per_second: float | None
 
     @classmethod
     def read(cls, path: epath.Path) -> "Result":
         run, note = Run.open(path), Note.read(path)
-        history, score = run.metrics.read(), f"val_{SCORES[run.config.task]}"
+        history, score = run.metrics.read(), f"val_{task_info(run.config).score}"
         total_steps = Schedule(run.config.train, run.metadata.train_examples).total_steps
         try:
             step = int(history[-1]["step"]) if history else 0
             curve = {line["epoch"]: line[score] for line in history if score in line}
-            # The first line includes compilation; the median drops that of each later start.
+            # The first line includes compilation. The median ignores that of later restarts.
             rates = [line["images_per_second"] for line in history[1:]]
         except (KeyError, TypeError) as error:
             raise UserError(f"{run.metrics.path} is damaged or not nlnet's ({error!r}).") from error
@@ -67,18 +73,44 @@ class Result:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """What the runs of one config have in common."""
+        """The values that must be equal for two runs to be seeds of one config."""
         values = flatten(self.run.config) | {"training examples": self.run.metadata.train_examples}
         return {k: value for k, value in values.items() if k not in ("seed", *_BOOKKEEPING)}
 
+    @property
+    def scoring(self) -> dict[str, Any]:
+        """The values that must be equal, beside the data, for two runs' scores to compare."""
+        values = flatten(self.run.config)
+        names = _SCORING + (_GENERATED_SCORING if self._is_generated else ())
+        scoring = {name: values[name] for name in names if name in values}
+        return scoring | {"classes": self.run.metadata.class_names}
+
+    @property
+    def data_name(self) -> str:
+        data = self.run.config.data
+        return data.path or data.tfds_name or data.source
+
+    @property
+    def data_location(self) -> tuple[Any, ...]:
+        data = self.run.config.data
+        return data.source, data.path, data.tfds_name, self.run.metadata.train_examples
+
+    def digest(self, name: str) -> str:
+        """Returns a split's digest, or "" if the data is known by its settings alone."""
+        return "" if self._is_generated else getattr(self.run.metadata, name, "")
+
+    @property
+    def _is_generated(self) -> bool:
+        return self.run.config.data.source in GENERATED
+
 
 def read_results(folders: Sequence[epath.PathLike]) -> tuple[list[Result], list[epath.Path]]:
-    """The runs in or under these folders, and where a sweep's runs ended before their first step.
+    """Returns the runs in or under these folders, and the folders of those that never started.
 
     Within each folder, runs are in their study's order, or else the smallest network is first.
     """
     results, unstarted, seen = [], [], set[str]()
-    for folder in (epath.Path(folder).expanduser() for folder in folders):
+    for folder in map(storage.as_path, folders):
         if not folder.is_dir():
             raise UserError(f"There is no folder {folder}.")
         found = []

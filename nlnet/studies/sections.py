@@ -1,4 +1,4 @@
-"""What the report says of one comparison."""
+"""The text, tables and pictures of one section of the report."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ from nlnet.studies.document import Heading, Paragraph, Part, Picture, Table
 from nlnet.studies.groups import Comparison, Group
 from nlnet.studies.published import published
 
-_SCORE_NAMES = {"classification": "top-1", "segmentation": "mIoU"}
-_NOTHING = "–"
+_SCORE_NAMES = {"top1": "top-1", "miou": "mIoU"}
+_EMPTY_CELL = "–"
 _SPEED = "Images/s"
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 _SETUP = {
     "training examples": "{:,} training examples",
     "data.image_size": "{0}×{0} pixels",
@@ -37,18 +37,18 @@ _CURVES = "The mean over the seeds during training, with a band of one standard 
 
 
 def summary(comparison: Comparison) -> list[Part]:
-    """The finding and the table of results."""
+    """Returns the heading, the finding and the table of results."""
     rows = [_result_row(comparison, group) for group in comparison.groups]
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
-    rows = [{title: row[title] or _NOTHING for title in titles} for row in rows]
-    numbers = [title for title in titles if title not in ("Config", "Against", "ImageInfo")]
+    rows = [{title: row[title] or _EMPTY_CELL for title in titles} for row in rows]
+    numbers = [title for title in titles if title not in ("Config", "Against", "Verdict")]
     return [Heading(comparison.title, 2), Paragraph(_finding(comparison)), Table(rows, numbers)]
 
 
 def details(comparison: Comparison, suffix: str) -> Iterator[Part]:
-    """`suffix` tells this comparison's picture files from the others'."""
+    """Yields the footnotes, pictures and list of runs. `suffix` ends the pictures' file names."""
     yield from (Paragraph(note, small=True) for note in _footnotes(comparison))
-    score_title = f"Validation {_SCORE_NAMES[comparison.task]}, %"
+    score_title = f"Validation {_SCORE_NAMES[comparison.score]}, %"
     results = [(group, result) for group in comparison.groups for result in group.results]
     for name, draw, caption, has_points in (
         ("candlesticks", charts.candlesticks, _CANDLESTICKS, comparison.scored),
@@ -71,8 +71,8 @@ def details(comparison: Comparison, suffix: str) -> Iterator[Part]:
         {
             "Config": group.name,
             "Seed": str(result.run.config.seed),
-            "Last": _NOTHING if result.final is None else f"{100 * result.final:.2f}",
-            "Best": _NOTHING if result.best is None else f"{100 * result.best:.2f}",
+            "Last": _EMPTY_CELL if result.final is None else f"{100 * result.final:.2f}",
+            "Best": _EMPTY_CELL if result.best is None else f"{100 * result.best:.2f}",
             "Status": result.status,
             "Directory": str(result.run.path),
         }
@@ -84,28 +84,37 @@ def details(comparison: Comparison, suffix: str) -> Iterator[Part]:
 def _finding(comparison: Comparison) -> str:
     if not comparison.scored:
         return "No run has finished with a validation score, so there is nothing to compare yet."
-    leader, *others = sorted(comparison.scored, key=lambda group: -statistics.fmean(group.scores))
-    score = f"{_SCORE_NAMES[comparison.task]}, {statistics.fmean(leader.scores):.2%},"
-    if not others:
-        return f"The only mean {score} is that of {leader.name}."
-    sentences = [f"The highest mean {score} is that of {leader.name}."]
+    ranked = sorted(comparison.scored, key=lambda group: -statistics.fmean(group.scores))
+    best = ranked[0].scores
+    score = f"{_SCORE_NAMES[comparison.score]}, {spread.percent(statistics.fmean(best)):.2f}%,"
+    if len(ranked) == 1:
+        return f"The only mean {score} is that of {ranked[0].name}."
+    leaders = [group for group in ranked if spread.verdict(best, group.scores) == spread.TIE]
+    leader_names = _listed([group.name for group in leaders])
+    if len(leaders) == 1:
+        sentences, whose = [f"The highest mean {score} is that of {ranked[0].name}."], "its"
+    else:
+        sentences, whose = [f"The highest mean {score} is a tie between {leader_names}."], "their"
+    others = {group.name: _weakest_verdict(leaders, group) for group in ranked[len(leaders) :]}
     for verdict, sentence in (
-        (spread.BEYOND, "Each of its runs beats every run of {}."),
+        (spread.BEYOND, f"Each of {whose} runs beats every run of {{}}."),
         (spread.WITHIN, "The difference from {} is within the spread of the seeds."),
         (spread.UNKNOWN, "The difference from {} may be chance: one seed shows no spread."),
     ):
-        names = [
-            each.name for each in others if spread.verdict(leader.scores, each.scores) == verdict
-        ]
-        if names:
+        if names := [name for name in others if others[name] == verdict]:
             sentences.append(sentence.format(_listed(names)))
     return " ".join(sentences)
 
 
+def _weakest_verdict(leaders: list[Group], group: Group) -> str:
+    verdicts = [spread.verdict(leader.scores, group.scores) for leader in leaders]
+    return min(verdicts, key=(spread.UNKNOWN, spread.WITHIN, spread.BEYOND).index)
+
+
 def _listed(names: list[str]) -> str:
     names = [f"({name})" if "," in name else name for name in names]
-    if len(names) > _MOST_LISTED + 1:
-        names[_MOST_LISTED:] = [f"{len(names) - _MOST_LISTED} others"]
+    if len(names) > _MAX_LISTED + 1:
+        names[_MAX_LISTED:] = [f"{len(names) - _MAX_LISTED} others"]
     *first, last = names
     return f"{', '.join(first)} and {last}" if first else last
 
@@ -114,20 +123,17 @@ def _result_row(comparison: Comparison, group: Group) -> dict[str, str]:
     """A cell is empty where nothing is known."""
     finished, runs = len(group.scores), len(group.results)
     baseline, difference = comparison.baseline(group), comparison.difference(group)
-    metadata, speed, paper = (
-        group.run.metadata,
-        group.images_per_second,
-        published(group.results[0]),
-    )
+    metadata, speed = group.run.metadata, group.images_per_second
+    paper = published(group.results[0])
     return {
         "Config": group.name,
         "Seeds": str(runs) if finished == runs else f"{finished} of {runs}",
-        f"Last {_SCORE_NAMES[comparison.task]}": _mean_and_spread(group.scores),
+        f"Last {_SCORE_NAMES[comparison.score]}": _mean_and_spread(group.scores),
         "Best": _mean_and_spread(group.best_scores),
         "Paper": f"{100 * paper.score:.2f} ± {100 * paper.spread:.2f}" if paper else "",
-        "Difference": f"{100 * difference.size:+.2f}" if difference else "",
+        "Difference": f"{100 * difference.size:+z.2f}" if difference else "",
         "Against": baseline.name if baseline and difference else "",
-        "ImageInfo": difference.verdict if difference else "",
+        "Verdict": difference.verdict if difference else "",
         "Parameters": _count(metadata.parameters),
         "MACs": _count(metadata.macs),
         _SPEED: f"{speed:,.1f}" if speed else "",
@@ -151,7 +157,7 @@ def _setup(comparison: Comparison) -> str:
     shared = [
         words.format(first.settings[name])
         for name, words in (_SETUP | length).items()
-        if name not in comparison.varied
+        if name not in comparison.varied and first.settings[name] is not None
     ]
     return f"All runs: {', '.join([f'{len(first.run.metadata.class_names):,} classes', *shared])}."
 

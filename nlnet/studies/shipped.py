@@ -21,13 +21,13 @@ _WINDOWS = range(3, 16, 2)
 
 
 def _context(base: Config) -> Variants:
-    if base.task == "segmentation":  # which has no global pool
+    if "nlpool" not in base.model:  # A U-Net has no global pool.
         return {"plain": {"model.nlconv": False}, "nlconv": {"model.nlconv": True}}
     return CONTEXTS
 
 
 def _controls(base: Config) -> Variants:
-    """Each layer beside a linear way to spend about as many more parameters."""
+    """Pairs NLPool and NLConv each with a plain network of about as many parameters."""
     growth = 33 / 32 if base.model.name in ("resnet18", "resnet34") else 9 / 8
     width = base.model.width or 0
     return {
@@ -116,7 +116,7 @@ SHIPPED = {
 
 
 def find_study(name: str) -> Study:
-    """A shipped study, or what get_study() in a .py file returns."""
+    """Returns a shipped study by its name, or the result of get_study() in a .py file."""
     if not name.endswith(".py"):
         if name not in SHIPPED:
             raise UserError(

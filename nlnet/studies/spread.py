@@ -1,4 +1,4 @@
-"""What a few seeds' scores say, and what they do not."""
+"""Statistics over the scores of a few seeds."""
 
 import statistics
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 WITHIN, BEYOND, UNKNOWN = "within the spread", "beyond the spread", "spread unknown"
+TIE = "tie"
 
 
 class Candle(NamedTuple):
@@ -14,6 +15,11 @@ class Candle(NamedTuple):
     bottom: float
     top: float
     best: float
+
+
+def percent(score: float) -> float:
+    """Returns the score as the report shows it. Scores that look equal count as equal."""
+    return round(100 * score, 2)
 
 
 def mean(scores: Sequence[float]) -> float | None:
@@ -31,13 +37,16 @@ def candle(scores: Sequence[float]) -> Candle:
 
 def verdict(scores: Sequence[float], others: Sequence[float]) -> str:
     """A difference is beyond the spread if every run on one side beats every run on the other."""
+    if percent(statistics.fmean(scores)) == percent(statistics.fmean(others)):
+        return TIE
     if min(len(scores), len(others)) < 2:
         return UNKNOWN
-    return BEYOND if min(scores) > max(others) or max(scores) < min(others) else WITHIN
+    ours, theirs = list(map(percent, scores)), list(map(percent, others))
+    return BEYOND if min(ours) > max(theirs) or max(ours) < min(theirs) else WITHIN
 
 
 def band(curves: Sequence[dict[float, float]]) -> tuple[list[float], np.ndarray, np.ndarray]:
-    """The epochs that all curves have, the mean at each, and its standard error (0 for one)."""
+    """Returns the epochs that all curves have, with the mean and its standard error at each."""
     epochs = sorted(set(curves[0]).intersection(*curves))
     scores = np.array([[curve[epoch] for epoch in epochs] for curve in curves])
     deviation = scores.std(axis=0, ddof=int(len(curves) > 1))

@@ -1,7 +1,8 @@
-"""A study, and the runs that it stands for."""
+"""A study, and the list of runs that it expands to."""
 
 import dataclasses
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable, Mapping
@@ -11,7 +12,9 @@ from etils import epath
 
 from nlnet import config as configs
 from nlnet.config import Config
+from nlnet.config.text import format_value
 from nlnet.errors import UserError
+from nlnet.runs import storage
 
 Values = Mapping[str, Any]
 Variants = Mapping[str, Values]
@@ -26,8 +29,15 @@ logger = logging.getLogger(__name__)
 class Study:
     """Variants of a base config, each trained with several seeds.
 
-    `variants` gives each name its fields, or is a function of the base config that does.
-    `settings` holds fields for all of them. The first variant is the report's baseline.
+    Args:
+        base: A shipped NAME[:VARIANT], or a FILE.py[:VARIANT].
+        variants: Each variant's overrides by its name, or a function from the base config to
+            that dict. The first variant is the report's baseline.
+        seeds: The number of runs of each variant.
+        settings: Overrides for all variants.
+
+    Example:
+        >>> Study("quickstart", {"sgd": {}, "adamw": {"train.optimizer": "adamw"}}, seeds=2)
     """
 
     base: str
@@ -41,7 +51,7 @@ class Trial:
     """One variant with one seed."""
 
     variant: str
-    position: int  # the variant's, in its study
+    position: int  # the variant's index in its study
     config: Config
     path: epath.Path
     options: tuple[str, ...]
@@ -56,14 +66,17 @@ class Trial:
 
 
 def plan(study: Study, workdir: epath.PathLike, overrides: Values) -> list[Trial]:
-    """Every run, checked. They go seed by seed, so that a part of them is a comparison too."""
-    shared = {**study.settings, **overrides}
+    """Returns every run, checked. They go seed by seed, so a partial sweep can be compared too."""
+    shared = configs.flatten(study.settings) | configs.flatten(overrides)
+    if not isinstance(study.base, str | os.PathLike):  # Each run's own process must load it.
+        raise UserError("A study's base is a config's name or file. Put changes in its settings.")
     base = configs.load(study.base, shared)
     try:
         variants = study.variants(base) if callable(study.variants) else study.variants
     except Exception as error:  # The function may be the user's own program.
         raise UserError(f"Cannot make the study's variants of {study.base}: {error!r}") from error
     _check(variants, study.seeds, base)
+    variants = {name: configs.flatten(values) for name, values in variants.items()}
     for name in overrides:
         if all(name in values for values in variants.values()):
             logger.warning("The study sets %s itself, so --config.%s has no effect.", name, name)
@@ -73,8 +86,8 @@ def plan(study: Study, workdir: epath.PathLike, overrides: Values) -> list[Trial
         for position, (variant, values) in enumerate(variants.items()):
             changes = {**shared, **values, "seed": seed}
             config = configs.override(base, changes)
-            options = [_option(config, name) for name in changes]
-            path = epath.Path(workdir).expanduser() / variant / f"seed{seed}"
+            options = [f"--config.{name}={format_value(config[name])}" for name in changes]
+            path = storage.as_path(workdir) / variant / f"seed{seed}"
             trials.append(
                 Trial(variant, position, config, path, (f"--config={study.base}", *options))
             )
@@ -103,12 +116,3 @@ def _check(variants: Variants, seeds: int, base: Config) -> None:
                 f"The variants {twin} and {name} come out the same on this base. "
                 "Set the fields that tell them apart in both."
             )
-
-
-def _option(config: Config, name: str) -> str:
-    """The field as `nlnet train` reads it."""
-    value = config[name]
-    text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-    if configs.override(config, {name: text})[name] != value:
-        raise UserError(f"{name}={value!r} cannot go on a command line. Set it in the base config.")
-    return f"--config.{name}={text}"

@@ -1,14 +1,11 @@
-"""Runs a study's trials, or those that an earlier sweep left."""
+"""Trains a study's runs, skipping those that an earlier sweep finished."""
 
 import concurrent.futures
 import dataclasses
-import hashlib
 import logging
 from collections.abc import Sequence
 
-from etils import epath
-
-from nlnet.config import Config, flatten, override
+from nlnet.config import Config, inherit
 from nlnet.data.factory import uses_tfds
 from nlnet.data.readers.generated import GENERATED
 from nlnet.errors import UserError
@@ -17,15 +14,17 @@ from nlnet.runs.run import CONFIG
 from nlnet.runtime.interruption import Interrupted, Signals
 from nlnet.studies.note import Note
 from nlnet.studies.process import Training
+from nlnet.studies.results import Result
 from nlnet.studies.study import Trial
+from nlnet.training.schedule import Schedule
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 
 logger = logging.getLogger(__name__)
 
 
-def sweep(trials: Sequence[Trial], jobs: int = 1) -> None:
-    """Trains `jobs` at a time and carries on past failures, which it raises at the end."""
+def run_sweep(trials: Sequence[Trial], jobs: int = 1) -> None:
+    """Trains `jobs` runs at a time. Failed runs do not stop it, and are raised at the end."""
     for trial in trials:
         _check_data(trial.config)
         _check_directory(trial)
@@ -52,16 +51,16 @@ def _train(waiting: list[Trial], jobs: int, signals: Signals) -> list[str]:
             if signals.received and not told_to_stop:
                 told_to_stop = True
                 for training in running:
-                    # Never SIGINT: after the terminal's own, it would end a run unsaved.
+                    # Not SIGINT: the terminal sends one too, and a second skips the save.
                     training.process.terminate()
             statuses = [training.exit_status for training in running]
-            concurrent.futures.wait(statuses, _SECONDS_BETWEEN_LOOKS, "FIRST_COMPLETED")
+            concurrent.futures.wait(statuses, _POLL_SECONDS, "FIRST_COMPLETED")
             for training in [each for each in running if each.exit_status.done()]:
                 running.remove(training)
                 trial, status = training.trial, training.exit_status.result()
                 if status == 0:
                     note = Note.read(trial.path)
-                    dataclasses.replace(note, completed=_digest(trial.config)).write(trial.path)
+                    dataclasses.replace(note, completed=True).write(trial.path)
                 elif not signals.received:
                     logger.warning("%s: failed with exit status %d.", trial.label, status)
                     failures.append(f"{training.log} (exit status {status}): {training.last_line}")
@@ -78,31 +77,31 @@ def _start(trial: Trial, shares_machine: bool) -> Training:
 
 
 def _is_complete(trial: Trial) -> bool:
-    completed = Note.read(trial.path).completed
-    return completed == _digest(trial.config) and (trial.path / CONFIG).exists()
-
-
-def _digest(config: Config) -> str:
-    values = flatten(override(config, {"data.path": storage.absolute(config.data.path)}))
-    return hashlib.sha256(repr(values).encode()).hexdigest()
+    """Whether the run, whose directory has been checked, has all the steps that are now wanted."""
+    if not (Note.read(trial.path).completed and (trial.path / CONFIG).exists()):
+        return False
+    result = Result.read(trial.path)
+    if result.run.config.data.path != storage.absolute(trial.config.data.path):
+        return False  # `nlnet train` must look whether this is the same data.
+    examples = result.run.metadata.train_examples
+    return result.step == Schedule(trial.config.train, examples).total_steps
 
 
 def _check_data(config: Config) -> None:
-    """The one mistake that would otherwise fail every run in turn."""
+    """Refuses missing data once, where it would otherwise fail every run in turn."""
     path = config.data.path
     if config.data.source in GENERATED or uses_tfds(config):
         return
-    if not path or not epath.Path(path).expanduser().exists():
+    if not path or not storage.as_path(path).exists():
         cause = f"There is no folder or file {path}." if path else "The study needs data."
         raise UserError(f"{cause} Say where it is, with --config.data.path=FOLDER.")
 
 
 def _check_directory(trial: Trial) -> None:
-    """Refuses now what `nlnet train` would refuse later, as far as a config can tell."""
+    """Refuses before the first run what `nlnet train` would refuse hours later."""
     config, metadata = trial.config, RunMetadata(())
     if (trial.path / CONFIG).exists():
         earlier = Run.open(trial.path)
-        stored, metadata = flatten(earlier.config), earlier.metadata
-        left_open = {k: stored.get(k) for k, value in flatten(config).items() if value is None}
-        config = override(config, left_open | {"data.path": storage.absolute(config.data.path)})
+        config, metadata = inherit(config, earlier.config), earlier.metadata
+        config.data.path = storage.absolute(config.data.path)
     Run(trial.path, config, metadata).check_directory()

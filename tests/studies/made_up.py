@@ -4,10 +4,10 @@ from nlnet.config import load
 from nlnet.runs import Run, RunMetadata
 from nlnet.studies.note import Note
 
-FACTS = RunMetadata(("a", "b"), train_examples=320, parameters=1000, macs=2_000_000)
+METADATA = RunMetadata(("a", "b"), train_examples=320, parameters=1000, macs=2_000_000)
 
 
-def write_run(path, scores, fields=None, base="quickstart", metadata=FACTS, rates=None, **note):
+def write_run(path, scores, fields=None, base="quickstart", metadata=METADATA, rates=None, **note):
     """One line an epoch. By default the run is as long as its scores, and so finished."""
     config = load(base, fields or {})
     if base == "quickstart" and "train.epochs" not in (fields or {}):

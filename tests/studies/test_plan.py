@@ -52,6 +52,16 @@ def test_every_config_of_a_study_is_what_its_command_trains(name):
         assert workdir == f"runs/{trial.variant}/seed0"
 
 
+def test_commands_carry_any_names_a_bucket_and_each_optimizers_own_rate():
+    names = ("(a", "b, c", 'it\'s "d")')
+    variants = {name: {"train": {"optimizer": name}} for name in ("adadelta", "adamw")}
+    study = Study("segment", variants, seeds=1, settings={"data.class_names": names})
+    for overrides, rates in (({}, [1, 1e-3]), ({"train.learning_rate": "0.5"}, [0.5, 0.5])):
+        read = [as_train_reads(trial.command) for trial in plan(study, "gs://b/runs", overrides)]
+        assert [config.train.learning_rate for config, _ in read] == rates
+        assert (read[1][0].data.class_names, read[1][1]) == (names, "gs://b/runs/adamw/seed0")
+
+
 def test_table2_is_the_imagenet_variants():
     for variant, config in configs_of("table2").items():
         shipped = configs.load(f"imagenet:{variant.removesuffix('_plain')}")
@@ -108,7 +118,7 @@ def test_seeds_count_up_from_the_base_and_each_covers_all_variants_first():
         ({"variants": lambda base: {"a": base.no_such_field}}, "no_such_field"),
         ({"seeds": 0}, "Seeds must be"),
         ({"seeds": 10**9}, "Seeds must be"),
-        ({"base": "segment", "settings": {"data.class_names": ("a,b", "c")}}, "command line"),
+        ({"base": configs.load("quickstart")}, "name or file"),
     ],
 )
 def test_a_faulty_study_is_refused(changes, message):

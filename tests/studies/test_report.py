@@ -17,9 +17,10 @@ from nlnet.config.fields import UNETS
 from nlnet.config.presets import PRESETS
 from nlnet.runs import RunMetadata
 from nlnet.studies import charts, spread
+from nlnet.studies.groups import compare
 from nlnet.studies.published import published
-from nlnet.studies.results import Result
-from tests.studies.made_up import FACTS, write_run, write_seeds
+from nlnet.studies.results import Result, read_results
+from tests.studies.made_up import METADATA, write_run, write_seeds
 
 PLAIN = {"model.nlconv": False, "model.nlpool": False}
 IMAGENET = RunMetadata(tuple(map(str, range(1000))), train_examples=1_281_167)
@@ -205,7 +206,7 @@ def test_table1_is_shown_for_the_papers_networks_only(tmp_path, name, score):
     fields = {f"model.{field}": value for field, value in PRESETS[name].items()}
     assert paper(tmp_path, f"voc:{name}", fields, VOC)[0] == score
     assert paper(tmp_path, f"voc:{name}", fields | {"model.width": 16}, VOC) is None
-    assert paper(tmp_path, f"voc:{name}", fields, FACTS) is None
+    assert paper(tmp_path, f"voc:{name}", fields, METADATA) is None
 
 
 def test_the_papers_figure_reaches_the_page(tmp_path, no_drawing):
@@ -230,3 +231,46 @@ def test_the_band_is_one_standard_error_over_the_common_epochs():
         pytest.approx([0.3, 0.5]),
         pytest.approx([0.1, 0]),
     )
+
+
+def sections_of(folder):
+    """The names of the configs in each section."""
+    return {
+        each.title: [g.name for g in each.groups] for each in compare(read_results([folder])[0])
+    }
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "value"),
+    [
+        ("classify", "data.val_fraction", 0.5),
+        ("segment", "data.ignore_label", 0),
+        ("segment", "data.tile_size", 64),
+        ("rectangles", "data.examples", 8),
+        ("quickstart", "data.image_size", 64),
+    ],
+)
+def test_runs_scored_on_other_examples_or_pixels_are_never_ranked(tmp_path, base, name, value):
+    write_run(tmp_path / "a", [0.5], {}, base, variant="a")
+    write_run(tmp_path / "b", [0.9], {name: value}, base, variant="b")
+    sections = sections_of(tmp_path)
+    assert list(sections.values()) == [["a"], ["b"]]
+    assert f"({name.removeprefix('data.')}={value})" in list(sections)[1]
+
+
+def test_input_sizes_on_the_same_files_are_compared(tmp_path):
+    for size in (64, 96):
+        write_run(
+            tmp_path / str(size), [0.5], {"data.path": "/a", "data.image_size": size}, "segment"
+        )
+    assert sections_of(tmp_path) == {"/a": ["image_size=64", "image_size=96"]}
+
+
+def test_a_tie_at_the_precision_shown_has_no_winner(tmp_path, no_drawing):
+    write_seeds(tmp_path / "a", [0.800002, 0.800003], PLAIN, variant="a")
+    write_seeds(tmp_path / "b", [0.8, 0.800001], variant="b")
+    write_seeds(tmp_path / "c", [0.6, 0.7], {"model.window": 3}, variant="c")
+    rows, page = report(tmp_path)
+    assert "top-1, 80.00%, is a tie between a and b. Each of their runs beats" in page.text
+    assert [row["verdict"] for row in rows.values()] == ["", "tie", "beyond the spread"]
+    assert "-0.00" not in page.text

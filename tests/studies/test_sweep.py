@@ -9,21 +9,22 @@ from pathlib import Path
 
 import pytest
 
+from nlnet.config import flatten
 from nlnet.errors import UserError
 from nlnet.runs import Run
 from nlnet.runtime.interruption import Interrupted
 from nlnet.studies import Study
 from nlnet.studies.note import Note
 from nlnet.studies.study import Trial, plan
-from nlnet.studies.sweep import sweep
-from tests.studies.made_up import FACTS, write_run
+from nlnet.studies.sweep import run_sweep
+from tests.studies.made_up import write_run
 
 
 @pytest.fixture
 def trials_of(tmp_path, monkeypatch):
     def command(trial):
-        Run.create(trial.path, trial.config, FACTS)
-        (trial.path / "config.json").replace(trial.path / "planned.json")
+        fields = flatten(trial.config)
+        write_run(trial.path, [0.5] * trial.config.train.epochs, fields)
         return [sys.executable, "-S", str(Path(__file__).with_name("trainer.py")), str(trial.path)]
 
     def trials(*names, **overrides):
@@ -44,12 +45,12 @@ def starts(trial):
 def test_a_failure_is_reported_the_rest_go_on_and_only_it_is_tried_again(tmp_path, trials_of):
     trials = trials_of("first", "failing", "last")
     with pytest.raises(UserError, match=r"(?s)1 of 3 runs failed.*failing/seed0/train.log.*broke"):
-        sweep(trials)
+        run_sweep(trials)
     assert [starts(trial) for trial in trials] == [[[None, None]]] * 3
     assert not any(Note.read(trial.path).shared_machine for trial in trials)
 
     (tmp_path / "mended").touch()
-    sweep(trials)
+    run_sweep(trials)
     assert [len(starts(trial)) for trial in trials] == [1, 2, 1]
     log = (trials[1].path / "train.log").read_text()
     assert log.count("training failing") == 2 and "It broke." in log
@@ -57,10 +58,10 @@ def test_a_failure_is_reported_the_rest_go_on_and_only_it_is_tried_again(tmp_pat
 
 def test_jobs_run_together_share_memory_and_stay_marked_as_shared(trials_of):
     trials = trials_of("paired1", "paired2")
-    sweep(trials, jobs=2)
+    run_sweep(trials, jobs=2)
     assert [starts(trial) for trial in trials] == [[["false", "true"]]] * 2
 
-    sweep(trials_of("paired1", "paired2", **{"train.epochs": 9}))
+    run_sweep(trials_of("paired1", "paired2", **{"train.epochs": 9}))
     assert [len(starts(trial)) for trial in trials] == [2, 2]
     assert all(Note.read(trial.path).shared_machine for trial in trials)
 
@@ -69,13 +70,13 @@ def test_jobs_run_together_share_memory_and_stay_marked_as_shared(trials_of):
 def test_a_signal_lets_the_run_save_and_the_same_sweep_resumes(tmp_path, trials_of, number):
     trials = trials_of("first", f"signalling_{number.name}", "last")
     with pytest.raises(Interrupted, match="same command resumes") as stop:
-        sweep(trials)
+        run_sweep(trials)
     assert stop.value.exit_status == 128 + number
     assert (trials[1].path / "saved").exists()
     assert [len(starts(trial)) for trial in trials] == [1, 1, 0]
 
     (tmp_path / "mended").touch()
-    sweep(trials)
+    run_sweep(trials)
     assert [len(starts(trial)) for trial in trials] == [1, 2, 1]
 
 
@@ -83,8 +84,19 @@ def test_a_directory_of_another_config_stops_the_sweep_before_its_first_run(tria
     trials = trials_of("first", "last")
     write_run(trials[1].path, [0.5], {"model.width": 2, "train.learning_rate": 0.5})
     with pytest.raises(UserError, match=r"train.learning_rate: was 0.5, now 0.05"):
-        sweep(trials)
+        run_sweep(trials)
     assert not trials[0].path.exists()
+
+
+def test_a_sweep_of_format_1_is_finished_until_more_is_wanted(trials_of):
+    (trial,) = trials_of("first")
+    fields = flatten(trial.config) | {"runtime.backend": "tensorflow"}
+    write_run(trial.path, [0.5] * 5, fields, variant="first", completed="9f" * 32)
+    run_sweep([trial])
+    run_sweep(trials_of("first", **{"train.log_steps": 1}))
+    assert starts(trial) == []
+    run_sweep(trials_of("first", **{"train.epochs": 6}))
+    assert len(starts(trial)) == 1
 
 
 def test_the_commands_train_resume_and_report_without_importing_a_framework(tmp_path):

@@ -37,4 +37,3 @@ if variant.startswith("paired"):
 if variant.startswith("signalling") and not mended:
     os.kill(os.getppid(), getattr(signal, variant.removeprefix("signalling_")))
     wait_until(lambda: False)
-os.replace(folder / "planned.json", folder / "config.json")

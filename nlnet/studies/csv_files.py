@@ -1,4 +1,4 @@
-"""The report's CSV files. Scores are fractions, and what is not known is empty."""
+"""The report's CSV files. Scores are fractions, and unknown values are empty."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +7,11 @@ from typing import Any
 from nlnet.studies import spread
 from nlnet.studies.groups import Comparison, Group
 from nlnet.studies.published import published
-from nlnet.studies.results import SCORES, Result
+from nlnet.studies.results import Result
 from nlnet.support.tables import write_csv
 
 
-def write_sheets(comparisons: Sequence[Comparison], folder: Path) -> None:
+def write_csv_files(comparisons: Sequence[Comparison], folder: Path) -> None:
     pairs = [(comparison, group) for comparison in comparisons for group in comparison.groups]
     runs = [_run_row(*pair, result) for pair in pairs for result in pair[1].results]
     groups = [_group_row(*pair) for pair in pairs]
@@ -25,7 +25,7 @@ def _group_row(comparison: Comparison, group: Group) -> dict[str, Any]:
     return {
         "data": comparison.title,
         "name": group.name,
-        "score": SCORES[comparison.task],
+        "score": comparison.score,
         "runs": len(group.results),
         "finished": len(group.scores),
         "mean": spread.mean(group.scores),
