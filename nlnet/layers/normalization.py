@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,12 +24,31 @@ _mean_over_devices: contextvars.ContextVar[Callable[[Tensor], Tensor] | None] = 
 
 @contextlib.contextmanager
 def synchronized(mean_over_devices: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Within this thread, BatchNorm passes its moments through this differentiable function."""
+    """Within this thread, batch normalisation averages its moments with this function.
+
+    The function must be differentiable. Keras's own layer needs `allow_synchronization` first.
+    """
     token = _mean_over_devices.set(mean_over_devices)
     try:
         yield
     finally:
         _mean_over_devices.reset(token)
+
+
+def allow_synchronization(layer: keras.layers.BatchNormalization) -> None:
+    """Makes one of Keras's layers follow `synchronized`. It is still saved as Keras's layer.
+
+    Keras's `synchronized=True` works only on TensorFlow, and not inside a compiled function.
+    """
+    layer.synchronized = False
+    vars(layer)["_moments"] = functools.partial(_keras_moments, layer)
+
+
+def _keras_moments(layer: keras.layers.BatchNormalization, x: Tensor, mask: Tensor) -> Pair:
+    mean, variance = type(layer)._moments(layer, x, mask)
+    if _mean_over_devices.get():
+        return _mean_and_variance(mean, variance + ops.square(mean))
+    return mean, variance
 
 
 @keras.saving.register_keras_serializable("nlnet")
@@ -38,6 +58,7 @@ class BatchNorm(keras.Layer):
     def __init__(self, zero_scale: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.zero_scale = zero_scale
+        self.momentum = MOMENTUM
 
     def build(self, input_shape: Shape) -> None:
         def vector(name: str, initializer: str, trainable: bool) -> keras.Variable:
@@ -61,7 +82,7 @@ class BatchNorm(keras.Layer):
             from nlnet.ops import batch_norm
 
             result, *statistics = batch_norm.in_training(x, self.gamma, self.beta, EPSILON)
-            self._remember(*statistics)
+            self._update_moving_statistics(*statistics)
             return ops.cast(result, self.compute_dtype)
         scale, shift = self.affine(
             lambda: (ops.mean(x, (0, 1, 2)), ops.mean(ops.square(x), (0, 1, 2))), training
@@ -72,15 +93,15 @@ class BatchNorm(keras.Layer):
         """The scale and the shift. `moments` gives the batch's mean and mean square, if asked."""
         if training and self.trainable:
             mean, variance = _mean_and_variance(*moments())
-            self._remember(mean, variance)
+            self._update_moving_statistics(mean, variance)
         else:
             mean, variance = self.moving_mean, self.moving_variance
         scale = self.gamma * ops.rsqrt(variance + EPSILON)
         return scale, self.beta - mean * scale
 
-    def _remember(self, mean: Tensor, variance: Tensor) -> None:
+    def _update_moving_statistics(self, mean: Tensor, variance: Tensor) -> None:
         for moving, value in (self.moving_mean, mean), (self.moving_variance, variance):
-            moving.assign(moving * MOMENTUM + value * (1 - MOMENTUM))
+            moving.assign(moving * self.momentum + value * (1 - self.momentum))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
