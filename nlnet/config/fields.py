@@ -13,7 +13,7 @@ UNETS = ("tsc_net", "unet", "unet_dilation2", "unet_dilation3", "bnet")
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """What a value must be, in words and as a test."""
+    """A limit on a field's values: its wording in messages, and its test."""
 
     words: str
     holds: Callable[[Any], bool]
@@ -66,7 +66,7 @@ _COMMON = {
     "train.epochs": Field(int, 100, "The run's length", POSITIVE),
     "train.steps": Field(int, 0, "The run's length in steps; overrides epochs unless 0", NOT_NEGATIVE),
     "train.optimizer": Field(str, "sgd", "The update rule", one_of("sgd", "adamw", "adadelta")),
-    "train.learning_rate": Field(float, 0.1, "The peak rate", POSITIVE),
+    "train.learning_rate": Field(float, 0.1, "The peak rate; it follows a changed optimiser unless you set it", POSITIVE),
     "train.reference_batch_size": Field(int, 0, "Unless 0, the rate is multiplied by batch_size over this", NOT_NEGATIVE),
     "train.schedule": Field(str, "cosine", "How the rate falls after the warm-up", one_of("constant", "step", "cosine")),
     "train.warmup_epochs": Field(float, 0.0, "Length of the linear ramp from 0", NOT_NEGATIVE),

@@ -1,4 +1,4 @@
-"""What each U-shaped network's name stands for, where a `model` field is left at None."""
+"""The values that a segmentation network's name gives to `model` fields left at None."""
 
 _UNET = {
     "width": 32,

@@ -12,7 +12,7 @@ from nlnet.config.hints import find_field
 # because 0.9 is the usual value in all three of its meanings.
 OPTIMIZER_FIELDS = ("learning_rate", "reference_batch_size", "weight_decay")
 USUAL_RATES = {"sgd": 0.01, "adamw": 1e-3, "adadelta": 1.0}
-_USUAL_L2, _USUAL_DECOUPLED_DECAY = 1e-4, 0.05
+USUAL_L2, USUAL_DECOUPLED_DECAY = 1e-4, 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Recipe:
                 values |= {"learning_rate": USUAL_RATES[optimizer], "reference_batch_size": 0}
             if values["weight_decay"] and "adamw" in (optimizer, self.optimizer):
                 decoupled = optimizer == "adamw"
-                values["weight_decay"] = _USUAL_DECOUPLED_DECAY if decoupled else _USUAL_L2
+                values["weight_decay"] = USUAL_DECOUPLED_DECAY if decoupled else USUAL_L2
         return {name: value for name, value in values.items() if name not in self.assigned}
 
 
