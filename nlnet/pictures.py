@@ -1,11 +1,11 @@
-"""Masks as pictures."""
+"""Masks as palette images and overlays."""
 
 import numpy as np
 from PIL import Image
 
 
 def _palette() -> np.ndarray:
-    """PASCAL VOC's colours: an id's bits, dealt out in turn to the top of red, green and blue."""
+    """PASCAL VOC's colour map: an id's bits go in turn to the high bits of red, green and blue."""
     ids = np.arange(256)[:, None]
     bits = [((ids >> (3 * place + np.arange(3))) & 1) << (7 - place) for place in range(3)]
     return np.sum(bits, axis=0).astype(np.uint8)
@@ -15,7 +15,7 @@ PALETTE = _palette()
 
 
 def palette_image(mask: np.ndarray) -> Image.Image:
-    """Stores the ids and shows their colours. Ignored pixels become 255."""
+    """A palette image whose pixel values are the ids. Ignored pixels become 255."""
     picture = Image.fromarray(mask.astype(np.uint8, copy=False))
     picture.putpalette(PALETTE.tobytes())
     return picture

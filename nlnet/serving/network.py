@@ -1,50 +1,69 @@
-"""Runs a trained network over a stream of images."""
+"""Runs a trained network over a stream of images, on either engine."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+import math
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from nlnet.config import Config
-from nlnet.data.views import array_view
+from nlnet.data.preprocess import Preprocess
 from nlnet.runtime import onednn
-from nlnet.serving.inputs import default_batch_size
-from nlnet.support.threads import CORES, read_ahead
+from nlnet.support.threads import read_ahead
+from nlnet.tasks.answers.base import THREADS, Load, with_mirror
+from nlnet.training.engines import Engine
 
-THREADS = min(CORES, 8)  # each may hold a whole decoded sheet
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_DEFAULT_BATCH_PIXELS, _MAX_DEFAULT_BATCH = 1 << 19, 64
 
 
-class Network:
-    """The evaluation's preprocessing and the model, each traced once."""
+class BatchedNetwork:
+    """Evaluation's preprocessing, then the model with the weights that the engine holds."""
 
-    def __init__(self, model: keras.Model, config: Config, batch_size: int | None) -> None:
-        size = config.data.image_size
-        self.channels, self.num_classes = model.input_shape[-1], model.output_shape[-1]
-        self.batch_size = batch_size or default_batch_size(config)
-        self.view = array_view(config, self.channels)
-        self._logits = traced(model, (None, size, size, self.channels))
+    def __init__(
+        self,
+        engine: Engine,
+        model: keras.Model,
+        preprocess: Preprocess,
+        channels: int,
+        batch_size: int | None,
+    ) -> None:
+        self.channels, self._engine, self._preprocess = channels, engine, preprocess
+        self._forward, self._lock = engine.predictor(model), threading.Lock()
+        self._batch_size = batch_size or min(
+            math.ceil(_DEFAULT_BATCH_PIXELS / math.prod(preprocess.size)), _MAX_DEFAULT_BATCH
+        )
 
     def run(
-        self, prepare: Callable[[Item], tuple[Result, np.ndarray]], items: Iterable[Item]
-    ) -> Iterator[tuple[Result, np.ndarray]]:
-        """`prepare` gives a note and a view, in threads. Yields each note with its logits."""
-        prepared = read_ahead(prepare, items, self.batch_size, THREADS)
-        length = min(self.batch_size, onednn.FEWEST_IMAGES)
-        while batch := list(itertools.islice(prepared, self.batch_size)):
-            notes, views = zip(*batch, strict=True)
-            # The last batch is filled up, since the statistics are compiled anew for each shape.
-            length = max(length, len(views))
-            images = np.stack(views + views[-1:] * (length - len(views)))
-            yield from zip(notes, self._logits(tf.constant(images)).numpy(), strict=False)
+        self, load: Load, items: Iterable[Any], tta: bool = False
+    ) -> Iterator[tuple[Any, list[np.ndarray]]]:
+        """Yields each tag with its image's logits and, with `tta`, its mirror image's."""
 
+        def prepare(item: Any) -> list[tuple[Any, np.ndarray]]:
+            if (loaded := load(item)) is None:
+                return []
+            tag, image = loaded
+            return [(tag, self._preprocess.array(view)) for view in with_mirror(image, tta)]
 
-def traced(function: Callable, shape: tuple[int | None, ...], dtype: tf.DType = tf.uint8) -> Any:
-    """The graph of a function of one tensor, which is named `images`."""
-    graph = tf.function(lambda images: function(images), autograph=False)
-    return graph.get_concrete_function(tf.TensorSpec(shape, dtype, "images"))
+        prepared = read_ahead(prepare, items, self._batch_size, THREADS)
+        results = self._logits(itertools.chain.from_iterable(prepared))
+        for tag, logits in results:
+            yield tag, [logits, next(results)[1]] if tta else [logits]
+
+    def _logits(self, tagged: Iterator[tuple[Any, np.ndarray]]) -> Iterator[tuple[Any, np.ndarray]]:
+        length = 0
+        while batch := list(itertools.islice(tagged, self._batch_size)):
+            tags, images = zip(*batch, strict=True)
+            length = length or self._padded_length(len(images))
+            padded = np.stack(images + images[-1:] * (length - len(images)))
+            with self._lock, self._engine.explained_errors():
+                logits = self._forward(padded)
+            yield from zip(tags, np.asarray(logits, np.float32), strict=False)
+
+    def _padded_length(self, count: int) -> int:
+        """2, 8, 32, ... or the batch size: each shape is compiled, so there are only a few."""
+        length, devices = onednn.FEWEST_IMAGES, self._engine.local_devices
+        while length < count:
+            length = min(4 * length, self._batch_size)
+        return devices * max(math.ceil(length / devices), onednn.FEWEST_IMAGES)

@@ -1,45 +1,97 @@
 """A trained run's model, ready to label images."""
 
+import copy
+import functools
+import logging
+import numbers
 from typing import Any
 
-import keras
 import numpy as np
 from etils import epath
 
-from nlnet.config import Config, task_info
-from nlnet.data.decoding.images import read_image
+from nlnet.config import Config, defaults
+from nlnet.errors import UserError
 from nlnet.runs import Run
-from nlnet.serving.network import Network
-from nlnet.serving.predict import predict
-from nlnet.tasks.upsampling import upsample
+from nlnet.runs.checkpoints import MODEL
+from nlnet.serving.images import as_list, to_pixels
+from nlnet.serving.inputs import Inputs, find_files
+from nlnet.serving.network import BatchedNetwork
+from nlnet.serving.output import Output
+from nlnet.support.progress import progress_bar
+from nlnet.tasks.answers import create_answers
+from nlnet.training.engines import create_engine
 from nlnet.training.restore import restore_model
+
+logger = logging.getLogger(__name__)
 
 
 class Predictor:
+    """Labels images as evaluation does. `nlnet.load` makes one, and threads may share it.
+
+    Args:
+        run: The trained run.
+        checkpoint: "latest", "best" or a step.
+        runtime: A config's `runtime`. Left at "auto", it takes one device and float32.
+        batch_size: The most images that the network sees at once; it changes no result.
+
+    Attributes:
+        model: A Keras model with the checkpoint's weights, from preprocessed pixels to logits.
+            Changing it does not change the predictions.
+        class_names: The name of each class id.
+
+    Example:
+        >>> predictor = nlnet.load("runs/photos")
+        >>> result = predictor.predict(["cat.jpg", "dog.jpg"])
+        >>> [predictor.class_names[id] for id in result["classes"]]
+        ['cat', 'dog']
+    """
+
     def __init__(
         self,
         run: Run,
-        checkpoint: str = "latest",
+        checkpoint: str | int = "latest",
         runtime: Config | None = None,
         batch_size: int | None = None,
     ) -> None:
-        self.model = restore_model(run, checkpoint)
+        if batch_size is not None:
+            _check_positive("batch_size", batch_size)
+        chosen = run.checkpoints.read(checkpoint)
+        engine = create_engine(_one_device(runtime or defaults(run.config.task).runtime))
+        self.model = restore_model(run, chosen)
         self.class_names = list(run.metadata.class_names)
-        self._run, self._options = run, (checkpoint, batch_size)
-        self._network = Network(self.model, run.config, batch_size)
+        engine.place({MODEL + name: array for name, array in chosen.weights().items()})
+        self._answers = create_answers(run.config, run.metadata.class_names)
+        self._network = BatchedNetwork(
+            engine, self.model, self._answers.preprocess, run.metadata.channels, batch_size
+        )
+        self._trained_with_flips = run.config.data.flip
+        logger.info("Predicting with step %d on %s", chosen.step, engine.describe())
 
     def predict(self, images: Any, top_k: int = 1, tta: bool = False) -> dict[str, Any]:
-        def prepare(image: Any) -> tuple[tuple[int, ...], np.ndarray]:
-            if not isinstance(image, np.ndarray):
-                image = read_image(image, self._network.channels)
-            return image.shape[:2], self._network.view(image)
+        """Labels images of any sizes.
 
-        masks = task_info(self._run.config).target == "mask"
-        probabilities = [
-            np.asarray(keras.ops.softmax(upsample(logits, size) if masks else logits))
-            for size, logits in self._network.run(prepare, images)
-        ]
-        return {"classes": [p.argmax(-1) for p in probabilities], "probabilities": probabilities}
+        Args:
+            images: A list of paths, PIL images or [H, W, C] arrays, or one [N, H, W, C] array.
+                One image counts as a list of one.
+            top_k: Above 1, the result also has this many best classes, likeliest first.
+            tta: Whether to average the probabilities with those of the mirror image.
+
+        Returns:
+            A dict. `classes[i]` is image i's id into `class_names`, or its mask of ids at the
+            image's size. `probabilities[i]` has the classes on its last axis. With `top_k`,
+            `top_classes[i]` and `top_probabilities[i]` have the ranks on theirs.
+
+        Example:
+            >>> predictor.predict([Image.open("cat.jpg")], top_k=3)["top_classes"][0]
+            array([0, 2, 1])
+        """
+        self._check_options(top_k, tta)
+        images = as_list(images)
+
+        def load(index: int) -> tuple[int, np.ndarray]:
+            return index, to_pixels(images[index], self._network.channels, f"Image {index}")
+
+        return self._answers.predict(self._network, load, range(len(images)), top_k, tta)
 
     def predict_files(
         self,
@@ -49,5 +101,69 @@ class Predictor:
         top_k: int = 1,
         tta: bool = False,
         skip_bad: bool = False,
-    ) -> None:
-        predict(self._run.path, source, out, *self._options)
+    ) -> list[str]:
+        """Does what `nlnet predict` does: writes a table of labels, or masks and overlays.
+
+        Args:
+            source: A file, or a folder that is searched at any depth.
+            out: A folder that is new, empty, or holds earlier predictions.
+            top_k: Above 1, the table also has this many best classes.
+            tta: Whether to average the probabilities with those of the mirror image.
+            skip_bad: Whether to leave out files that cannot be read. Otherwise they are all
+                named in one error, and nothing is written.
+
+        Returns:
+            The paths of the skipped files.
+
+        Example:
+            >>> predictor.predict_files("new_photos", "predictions", skip_bad=True)
+            ['new_photos/cut_off.jpg']
+        """
+        self._check_options(top_k, tta)
+        answers, output = self._answers, Output(out, "predict")
+        files = find_files(source, output.folder, answers.extra_suffixes)
+        check = functools.partial(answers.check_file, channels=self._network.channels)
+        inputs = Inputs(files, check, skip_bad)
+        inputs.check()
+        if inputs.refused:
+            inputs.refuse()
+        with output.staging() as stage:
+            try:
+                with progress_bar("Predicting", len(files) - len(inputs.bad)) as advance:
+                    answers.write(self._network, inputs, stage, top_k, tta, advance)
+            except UserError:
+                if not inputs.refused:
+                    raise
+            if inputs.refused:
+                inputs.refuse()
+            output.log_kept_files(stage)
+        skipped = sorted(inputs.bad)
+        for file in skipped:
+            logger.warning("Skipped: %s", inputs.bad[file])
+        logger.info(
+            "Labelled %d of %d files: %s", len(files) - len(skipped), len(files), output.folder
+        )
+        return [file.path for file in skipped]
+
+    def _check_options(self, top_k: int, tta: bool) -> None:
+        _check_positive("top_k", top_k)
+        if tta and not self._trained_with_flips:
+            raise UserError(
+                "tta averages with the mirror image, but this run was trained with "
+                "data.flip=False, so a mirror may change the class. Leave out tta."
+            )
+
+
+def _one_device(runtime: Config) -> Config:
+    """Prediction never waits for other hosts, and by default computes as the exports do."""
+    runtime = copy.deepcopy(runtime)
+    if runtime.strategy in ("auto", "multi_worker"):
+        runtime.strategy = "single"
+    if runtime.precision == "auto":
+        runtime.precision = "float32"
+    return runtime
+
+
+def _check_positive(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")

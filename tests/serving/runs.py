@@ -5,12 +5,14 @@ import functools
 
 import keras
 import numpy as np
+import tensorflow as tf
 from PIL import Image
 
 from nlnet.config import from_values, override
-from nlnet.data.views import evaluation_view
+from nlnet.data.preprocess import Preprocess
 from nlnet.models import build_model
 from nlnet.runs import Checkpoint, Run, RunMetadata
+from nlnet.serving import Predictor
 from tests.models.weights import arrays, randomize
 
 NAMES = ("=1+1", 'a "b", c', "été")
@@ -44,7 +46,18 @@ class Trained:
     model: keras.Model
 
     def logits(self, images):
-        return self.model.predict_on_batch(evaluation_view(images, self.run.config))
+        return self.model.predict_on_batch(Preprocess.from_config(self.run.config).tensors(images))
+
+    def probabilities(self, image):
+        """By TensorFlow's own resize and softmax."""
+        logits = self.logits(image[None])[0]
+        return tf.nn.softmax(
+            tf.image.resize(logits, image.shape[:2]) if logits.ndim > 1 else logits
+        ).numpy()
+
+    @functools.cached_property
+    def predictor(self):
+        return Predictor(self.run, batch_size=3)
 
 
 @functools.cache
@@ -61,10 +74,10 @@ def _model(task, channels, nlconv):
     return config, model
 
 
-def trained(workdir, task, channels=3, nlconv=False, **data):
+def trained(workdir, task, channels=3, nlconv=False, names=NAMES, **data):
     config, model = _model(task, channels, nlconv)
     config = override(config, {f"data.{field}": value for field, value in data.items()})
-    run = Run.create(workdir, config, RunMetadata(NAMES, channels))
+    run = Run.create(workdir, config, RunMetadata(names, channels))
     state = {f"model/{path}": array for path, array in arrays(model).items()}
     run.checkpoints.write(Checkpoint(5, state))
     return Trained(run, model)

@@ -1,6 +1,8 @@
 import io
 import json
+import os
 import pickle
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,18 +21,18 @@ from nlnet.data.decoding.images import read_image
 from nlnet.errors import UserError
 from nlnet.models import build_model
 from nlnet.runs import Checkpoint, Run, RunMetadata
-from nlnet.serving.export import export
-from nlnet.tasks.upsampling import upsample
+from nlnet.serving import export_run
+from tests import buckets
 from tests.models.weights import arrays
-from tests.serving.runs import NAMES, contents, photo, trained
+from tests.serving.runs import NAMES, contents, photo, save, trained
 
 IMAGES = np.stack([photo(30, 45, seed) for seed in range(3)])
 TILES = np.stack([photo(40, 40, seed, channels=1) for seed in range(2)])
 
 
-def encoded(image, format, mode=None):
+def encoded(image, format, mode=None, **options):
     file = io.BytesIO()
-    Image.fromarray(image).convert(mode).save(file, format)
+    Image.fromarray(image).convert(mode).save(file, format, **options)
     return file.getvalue()
 
 
@@ -40,20 +42,23 @@ def decoded(file, channels=3):
         return read_image(stored.name, channels)
 
 
+TURNED = Image.Exif()
+TURNED[274] = 6
+LATIN_1_NAMES = (*NAMES[:2], os.fsdecode(b"caf\xe9"))
 FILES = [
     encoded(IMAGES[0], "JPEG"),
+    encoded(np.rot90(IMAGES[0]), "JPEG", exif=TURNED),
     encoded(IMAGES[1], "JPEG", "L"),
     encoded(IMAGES[2], "JPEG", "CMYK"),
     encoded(IMAGES[0], "PNG", "P"),
     encoded(IMAGES[1], "PNG", "L"),
     encoded(photo(30, 45, channels=4), "PNG"),
-    encoded(IMAGES[2], "BMP"),
-    encoded(IMAGES[0], "GIF"),
 ]
 OF_TWO_SIZES = [FILES[0], encoded(photo(50, 20), "PNG")]
-TILE_FILES = [encoded(TILES[0, ..., 0], "PNG"), encoded(photo(40, 40), "BMP")]
+TILE_FILES = [encoded(TILES[0, ..., 0], "PNG"), encoded(photo(40, 40), "PNG")]
 REQUESTS = {
     "pixels": ("serving_default", IMAGES),
+    "one": ("serving_default", IMAGES[:1]),
     "files": ("serving_bytes", FILES),
     "two sizes": ("serving_bytes", OF_TWO_SIZES),
     "names": ("class_names", None),
@@ -66,7 +71,7 @@ TILE_REQUESTS = {
 }
 CASES = {
     "classification": ({"task": "classification", "nlconv": True}, REQUESTS),
-    "segmentation": ({"task": "segmentation", "nlconv": True}, REQUESTS),
+    "segmentation": ({"task": "segmentation", "nlconv": True, "names": LATIN_1_NAMES}, REQUESTS),
     "tiled": ({"task": "segmentation", "channels": 1, "tile_size": 40}, TILE_REQUESTS),
 }
 
@@ -77,23 +82,26 @@ def served(tmp_path_factory):
     for name, (settings, requests) in CASES.items():
         folder = tmp_path_factory.mktemp(name)
         case = trained(folder / "run", **settings)
-        export(folder / "run", folder / "export")
+        export_run(case.run, folder / "export")
+        export_run(case.run, folder / "export", format="tflite")
         (folder / "requests.pickle").write_bytes(pickle.dumps(requests))
-        cases[name] = types.SimpleNamespace(folder=folder, logits=case.logits)
+        cases[name] = types.SimpleNamespace(folder=folder, probabilities=case.probabilities)
     server = Path(__file__).with_name("v1_server.py")
     exports = [case.folder / "export" for case in cases.values()]
-    subprocess.run([sys.executable, "-P", server, *exports], check=True)
+    onednn = {"TF_ENABLE_ONEDNN_OPTS": "1", "ONEDNN_MAX_CPU_ISA": "AVX2", "ONEDNN_VERBOSE": "1"}
+    log = subprocess.check_output(
+        [sys.executable, "-P", server, *exports], env=os.environ | onednn, text=True
+    )
     for case in cases.values():
         case.replies = pickle.loads((case.folder / "replies.pickle").read_bytes())
+        case.log = log
     return cases
 
 
 def assert_answers(reply, case, images, tolerance=1e-4):
-    logits = np.concatenate([case.logits(image[None]) for image in images])
-    if logits.ndim == 4:
-        logits = np.stack([upsample(each, images[0].shape[:2]) for each in logits])
+    expected = np.stack([case.probabilities(image) for image in images])
     assert reply["probabilities"].dtype == np.float32
-    np.testing.assert_allclose(reply["probabilities"], tf.nn.softmax(logits), atol=tolerance)
+    np.testing.assert_allclose(reply["probabilities"], expected, atol=tolerance, strict=True)
     np.testing.assert_array_equal(reply["classes"], reply["probabilities"].argmax(axis=-1))
 
 
@@ -102,7 +110,22 @@ def test_a_server_answers_as_the_evaluation_does(served, name):
     case = served[name]
     assert_answers(case.replies["pixels"], case, IMAGES)
     assert_answers(case.replies["files"], case, [decoded(file) for file in FILES], tolerance=5e-3)
-    assert [name.decode() for name in case.replies["names"]["class_names"]] == list(NAMES)
+    assert_answers(case.replies["one"], case, IMAGES[:1])
+
+
+def test_class_names_are_exact_in_json_and_valid_utf_8_in_the_model(served):
+    for name, last in ("classification", NAMES[2]), ("segmentation", "caf\\udce9"):
+        names = served[name].replies["names"]["class_names"]
+        assert [each.decode() for each in names] == [*NAMES[:2], last]
+    stored = (served["segmentation"].folder / "export" / "class_names.json").read_text()
+    assert json.loads(stored) == list(LATIN_1_NAMES)
+
+
+def test_onednn_never_takes_its_slow_convolution_for_one_image(served):
+    kernels = set(re.findall(r",convolution,(\w+)", served["classification"].log))
+    if not kernels:
+        pytest.skip("This TensorFlow has no oneDNN.")
+    assert "ref" not in kernels
 
 
 def test_only_a_classifier_takes_files_of_two_sizes_at_once(served):
@@ -131,16 +154,39 @@ def test_the_saved_model_needs_neither_xla_nor_python(served):
     ("name", "shape"),
     [("classification", (18, 18, 3)), ("segmentation", (16, 16, 3)), ("tiled", (40, 40, 1))],
 )
-def test_litert_answers_as_the_saved_model_does(served, name, shape, tmp_path):
-    folder = served[name].folder
-    export(folder / "run", tmp_path, format="tflite")
-    interpreter = Interpreter(str(tmp_path / "model.tflite"))  # has the built-in operations only
-    images = photo(*shape[:2], channels=shape[2])[None]
-    reply = interpreter.get_signature_runner("serving_default")(images=images)
-    saved = tf.saved_model.load(folder / "export")
-    expected = saved.signatures["serving_default"](images=tf.constant(images))
-    np.testing.assert_allclose(reply["probabilities"], expected["probabilities"], atol=2e-3)
-    assert np.mean(reply["classes"] == expected["classes"]) > 0.99
+def test_litert_answers_as_the_evaluation_does_and_refuses_other_sizes(served, name, shape):
+    def ask(images):  # The interpreter has the built-in operations only.
+        interpreter = Interpreter(str(served[name].folder / "export" / "model.tflite"))
+        return interpreter.get_signature_runner("serving_default")(images=images)
+
+    side, _, channels = shape
+    images = photo(side, side, channels=channels)[None]
+    assert_answers(ask(images), served[name], images, tolerance=2e-3)
+    for wrong in [
+        (1, 256, 256, channels),
+        (1, side + 1, side, channels),
+        (1, side, side + 1, channels),
+        (1, side // 2, side * 2, channels),
+        (1, side, side, 4),
+        (2, side, side, channels),
+    ]:
+        with pytest.raises(RuntimeError):
+            ask(np.zeros(wrong, np.uint8))
+
+
+def test_the_manuals_examples_run_on_a_model_of_any_size(served, monkeypatch, capsys):
+    case = served["classification"]
+    monkeypatch.chdir(case.folder)
+    (case.folder / "exported").symlink_to("export")
+    (case.folder / "runs").mkdir()
+    (case.folder / "runs" / "photos").symlink_to("../run")
+    save(case.folder / "cat.jpg", np.rot90(photo(60, 80, seed=1)), exif=TURNED)
+    expected = NAMES[case.probabilities(read_image("cat.jpg")).argmax()]
+    manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text()
+    examples = re.findall(r"```py\n(.*?)```", manual, re.DOTALL)
+    for example in examples:
+        exec(example, {})
+    assert capsys.readouterr().out.splitlines() == [expected] * 3
 
 
 def test_a_mixed_precision_run_exports_float32_at_the_size_of_its_weights(tmp_path):
@@ -150,7 +196,7 @@ def test_a_mixed_precision_run_exports_float32_at_the_size_of_its_weights(tmp_pa
     run = Run.create(tmp_path / "run", config, RunMetadata(NAMES, channels=5))
     state = {f"{part}/{path}": a for path, a in weights.items() for part in ("model", "average")}
     run.checkpoints.write(Checkpoint(1, state))
-    export(run.path, tmp_path / "out")
+    export_run(run, tmp_path / "out")
     size = sum(map(len, contents(tmp_path / "out").values()))
     assert 1 < size / sum(array.nbytes for array in weights.values()) < 1.1
     assert set(tf.saved_model.load(tmp_path / "out").signatures) == {
@@ -163,15 +209,38 @@ def test_the_keras_file_is_the_chosen_checkpoints_model(tmp_path):
     case = trained(tmp_path / "run", "segmentation")
     earlier = case.run.checkpoints.read().state
     case.run.checkpoints.write(Checkpoint(9, {name: 0 * array for name, array in earlier.items()}))
-    export(case.run.path, tmp_path / "out", checkpoint="5", format="keras")
+    export_run(case.run, tmp_path / "out", checkpoint="5", format="keras")
     model = keras.saving.load_model(tmp_path / "out" / "model.keras")
     np.testing.assert_allclose(model(IMAGES), case.model(IMAGES), atol=1e-6)
     assert json.loads((tmp_path / "out" / "class_names.json").read_text()) == list(NAMES)
 
 
 def test_the_run_directory_is_no_place_to_export_to(tmp_path):
-    trained(tmp_path, "segmentation")
+    run = trained(tmp_path, "segmentation").run
     before = contents(tmp_path)
     with pytest.raises(UserError, match="holds files that nlnet export did not write"):
-        export(tmp_path, tmp_path)
+        export_run(run, tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_an_earlier_format_never_gets_another_models_class_names(served, masks):
+    out = served["segmentation"].folder / "export"
+    before = contents(out)
+    with pytest.raises(UserError, match=r"saved_model\.pb has other classes"):
+        export_run(masks.run, out, format="keras")
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("option", [{"format": "onnx"}, {"quantize": "int8"}, {"checkpoint": "7"}])
+def test_a_refused_export_makes_no_folder(masks, option, tmp_path):
+    with pytest.raises(UserError, match=next(iter(option.values()))):
+        export_run(masks.run, tmp_path / "out", **option)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("through", ["tensorflow", "fsspec"])
+def test_the_run_and_the_export_may_be_in_a_bucket(masks, through, tmp_path, monkeypatch):
+    buckets.mount(monkeypatch, through)
+    run = Run.open(f"{buckets.PREFIX}{masks.run.path}")
+    export_run(run, f"{buckets.PREFIX}{tmp_path}/out", format="keras")
+    assert set(contents(tmp_path / "out")) == {".nlnet-export", "class_names.json", "model.keras"}

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from nlnet.serving.mask_files import MaskFiles, distinct_stems, for_overlay
+from nlnet.tasks.answers.mask_files import MaskFiles, distinct_stems, thumbnail
 
 
 def test_only_names_that_would_collide_keep_their_suffix():
@@ -24,6 +24,6 @@ def test_no_two_stems_are_one_on_a_disk_that_ignores_case(names):
 
 def test_a_long_sheet_keeps_its_size_in_the_mask_and_not_in_the_overlay(tmp_path):
     image = np.zeros((40, 70_000, 3), np.uint8)
-    MaskFiles(tmp_path, "road", []).write_picture(image[..., 0], for_overlay(image))
+    MaskFiles(tmp_path, "road").write_image(image[..., 0], thumbnail(image))
     assert Image.open(tmp_path / "road.png").size == (70_000, 40)
     assert Image.open(tmp_path / "overlays" / "road.jpg").size == (2000, 2)

@@ -1,4 +1,4 @@
-"""Writes masks in the kind of file that their input came in, and overlays to look at."""
+"""Writes each mask in the same kind of file as its input, with an overlay for viewing."""
 
 import collections
 import dataclasses
@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from nlnet import pictures
-from nlnet.data.decoding.images import open_file
+from nlnet.data.decoding.images import open_file, read_header
 from nlnet.data.decoding.volumes import as_stored
 from nlnet.errors import UserError
 from nlnet.support.extras import import_extra
 
 OVERLAYS = "overlays"
-_LARGEST_OVERLAY = 2048  # pixels a side
+_MAX_OVERLAY_SIDE = 2048
 _ORIENTATION = 274
 # Pixel scale, tie points, transformation, the three of the key directory, and a sensor model.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 
 
 def distinct_stems(names: Sequence[str]) -> list[str]:
-    """Each name without its suffix, or with it where two would then be one, in any case."""
+    """Each name without its suffix. Names whose stems collide, ignoring case, keep it."""
     stems = [str(PurePath(name.removesuffix(".gz")).with_suffix("")) for name in names]
     counts = collections.Counter(stem.casefold() for stem in stems)
     taken = set(counts)
@@ -37,7 +37,9 @@ def distinct_stems(names: Sequence[str]) -> list[str]:
 
 
 def georeferencing(path: str) -> list[tuple[Any, ...]]:
-    """The tags that place a TIFF on the earth, if it has any."""
+    """A GeoTIFF's georeferencing tags. Other images have none."""
+    if read_header(path).format != "TIFF":
+        return []
     with open_file(path) as file, import_extra("tifffile", "geo").TiffFile(file) as tiff:
         tags = tiff.pages.first.tags
         found = [tags[code] for code in _GEO_TAGS if code in tags]
@@ -46,7 +48,7 @@ def georeferencing(path: str) -> list[tuple[Any, ...]]:
                 f"{path} is georeferenced but stored turned or mirrored, so its mask would lie "
                 "elsewhere on the map. Remove its Orientation tag."
             )
-        # Text keeps its bytes, which other tags index. Numbers do not keep their byte order.
+        # Text is copied as bytes, which other tags index; numbers as values, for the byte order.
         return [
             tag.astuple()
             if tag.dtype.name == "ASCII"
@@ -55,9 +57,9 @@ def georeferencing(path: str) -> list[tuple[Any, ...]]:
         ]
 
 
-def for_overlay(plane: np.ndarray) -> np.ndarray:
-    """An image or a mask, thinned out if it is very large."""
-    step = math.ceil(max(plane.shape[:2]) / _LARGEST_OVERLAY)
+def thumbnail(plane: np.ndarray) -> np.ndarray:
+    """An image or a mask, subsampled to the overlay's size if it is larger."""
+    step = math.ceil(max(plane.shape[:2]) / _MAX_OVERLAY_SIDE)
     return np.ascontiguousarray(plane[::step, ::step])
 
 
@@ -67,11 +69,12 @@ class MaskFiles:
 
     folder: Path
     stem: str
-    geo_tags: list[tuple[Any, ...]]
 
-    def write_picture(self, mask: np.ndarray, backdrop: np.ndarray) -> None:
-        """`backdrop` is the image after `for_overlay`."""
-        if self.geo_tags:
+    def write_image(
+        self, mask: np.ndarray, backdrop: np.ndarray, geo_tags: Sequence[tuple[Any, ...]] = ()
+    ) -> None:
+        """Writes a palette PNG, or a GeoTIFF. `backdrop` is the image's `thumbnail`."""
+        if geo_tags:
             import_extra("tifffile", "geo").imwrite(
                 self._path(".tif"),
                 mask,
@@ -79,7 +82,7 @@ class MaskFiles:
                 colormap=pictures.PALETTE.T.astype(np.uint16) * 257,
                 compression="zlib",
                 metadata=None,
-                extratags=self.geo_tags,
+                extratags=geo_tags,
             )
         else:
             pictures.palette_image(mask).save(self._path(".png"))
@@ -93,10 +96,10 @@ class MaskFiles:
         result.header["cal_min"] = result.header["cal_max"] = 0  # the scan's display range
         result.to_filename(self._path(".nii.gz"))
         fullest = np.argmax([np.count_nonzero(mask) for mask in masks])
-        self._write_overlay(masks[fullest], for_overlay(slices[fullest]))
+        self._write_overlay(masks[fullest], thumbnail(slices[fullest]))
 
     def _write_overlay(self, mask: np.ndarray, backdrop: np.ndarray) -> None:
-        pictures.overlay(backdrop, for_overlay(mask)).save(self._path(".jpg", OVERLAYS), quality=90)
+        pictures.overlay(backdrop, thumbnail(mask)).save(self._path(".jpg", OVERLAYS), quality=90)
 
     def _path(self, suffix: str, subfolder: str = "") -> Path:
         path = self.folder / subfolder / (self.stem + suffix)

@@ -1,27 +1,29 @@
 import itertools
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nlnet.serving.windows import segment_by_windows
+from nlnet.tasks.answers.sliding_window import sliding_window
 
 
 class StandIn:
     """A network whose logits are a function of the window, at the window's size."""
 
-    batch_size, num_classes = 3, 3
-
     def __init__(self, logits):
         self.logits, self.sizes = logits, set()
 
-    def view(self, image):
-        self.sizes.add(image.shape[:2])
-        return image.astype(np.float32)
+    def run(self, load, items):
+        for tag, window in map(load, items):
+            self.sizes.add(window.shape[:2])
+            yield tag, [self.logits(window.astype(np.float32))]
 
-    def run(self, prepare, items):
-        return ((note, self.logits(view)) for note, view in map(prepare, items))
+
+def blended(network, image, tile):
+    logits = np.full(image.shape, np.nan)
+    for rows, band in sliding_window(network, image, tile, num_classes=3):
+        logits[rows] = np.moveaxis(band, 0, -1)
+    return logits
 
 
 def noise(height, width):
@@ -31,11 +33,9 @@ def noise(height, width):
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 17))
 def test_every_pixel_lands_in_its_place_from_windows_of_one_size(height, width, tile):
-    network, image, shares = StandIn(lambda view: view), noise(height, width), []
-    mask = segment_by_windows(network, image, tile, shares.append)
-    np.testing.assert_array_equal(mask, image.argmax(axis=-1))
+    network, image = StandIn(lambda view: view), noise(height, width)
+    np.testing.assert_allclose(blended(network, image, tile), image, rtol=1e-5)
     assert network.sizes == {(tile, tile)}
-    assert sum(shares) == pytest.approx(1)
 
 
 def test_windows_that_disagree_are_blended_by_a_gaussian():
@@ -45,9 +45,9 @@ def test_windows_that_disagree_are_blended_by_a_gaussian():
     image = noise(30, 40)
     rows, columns = np.indices((16, 16)) - 7.5
     weight = np.exp(-(rows**2 + columns**2) / (2 * 2**2))[..., None]
-    sums = np.zeros(image.shape)
+    sums, weights = np.zeros((2, *image.shape))
     for top, left in itertools.product([0, 7, 14], [0, 8, 16, 24]):
         window = np.s_[top : top + 16, left : left + 16]
         sums[window] += weight * logits(image[window].astype(np.float32))
-    mask = segment_by_windows(StandIn(logits), image, 16, lambda share: None)
-    np.testing.assert_array_equal(mask, sums.argmax(axis=-1))
+        weights[window] += weight
+    np.testing.assert_allclose(blended(StandIn(logits), image, 16), sums / weights, atol=1e-3)

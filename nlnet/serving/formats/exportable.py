@@ -1,0 +1,13 @@
+"""What every format is written from."""
+
+from typing import NamedTuple
+
+import keras
+
+from nlnet.tasks.answers import Answers
+
+
+class Exportable(NamedTuple):
+    model: keras.Model  # in float32, from preprocessed pixels to logits
+    channels: int
+    answers: Answers  # with the preprocessing and the class names

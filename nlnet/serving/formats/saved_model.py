@@ -1,0 +1,44 @@
+"""A SavedModel: decoding, preprocessing, the network and the class names."""
+
+from pathlib import Path
+
+import tensorflow as tf
+
+from nlnet.data.decoding.tensorflow import decode
+from nlnet.runtime import onednn
+from nlnet.serving.formats import graph
+from nlnet.serving.formats.exportable import Exportable
+
+
+def write(exportable: Exportable, path: Path) -> None:
+    model, channels, answers = exportable
+    preprocess, network = answers.preprocess, graph.trace_network(exportable, None)
+
+    def answer(inputs: tf.Tensor, sizes: tf.Tensor) -> graph.Outputs:
+        # Without AVX-512, oneDNN convolves one image a hundred times as slowly as two.
+        count = tf.shape(inputs)[0]
+        padding = tf.maximum(onednn.FEWEST_IMAGES - count, 0)
+        padded = tf.pad(inputs, [[0, padding], [0, 0], [0, 0], [0, 0]])
+        return graph.outputs(answers.output_logits(network(padded)[:count], sizes))
+
+    def from_pixels(images: tf.Tensor) -> graph.Outputs:
+        return answer(preprocess.tensors(images), tf.shape(images)[None, 1:3])
+
+    def load(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        image = decode(file, channels)
+        return preprocess.tensors(image[None])[0], tf.shape(image)[:2]
+
+    def from_files(files: tf.Tensor) -> graph.Outputs:
+        loaded = tf.TensorSpec((*preprocess.size, channels), tf.uint8), tf.TensorSpec([2], tf.int32)
+        return answer(*tf.map_fn(load, files, parallel_iterations=16, fn_output_signature=loaded))
+
+    # A folder's name need not be UTF-8, but clients decode these.
+    names = [name.encode(errors="backslashreplace") for name in answers.class_names]
+    class_names = tf.function(lambda: {"class_names": tf.constant(names)}, autograph=False)
+    signatures = {
+        "serving_default": graph.trace(from_pixels, (None, None, None, channels)),
+        "class_names": class_names.get_concrete_function(),
+    }
+    if channels in (1, 3):  # Other images are multi-band TIFFs, which TensorFlow cannot decode.
+        signatures["serving_bytes"] = graph.trace(from_files, (None,), tf.string)
+    tf.saved_model.save(graph.variables_of(model), str(path.parent), signatures)

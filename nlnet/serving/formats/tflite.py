@@ -1,0 +1,59 @@
+"""A LiteRT file: `serving_default` for one image of one size, as its accelerators need."""
+
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.lite.python.convert_phase import ConverterError
+
+from nlnet.data.preprocess import Size, resize_taps, round_to_uint8
+from nlnet.errors import UserError
+from nlnet.serving.formats import graph
+from nlnet.serving.formats.exportable import Exportable
+
+
+def write(exportable: Exportable, path: Path) -> None:
+    model, channels, answers = exportable
+    preprocess, size = answers.preprocess, answers.fixed_size
+    network = graph.trace_network(exportable, 1)
+
+    def from_pixels(images: tf.Tensor) -> graph.Outputs:
+        crop = preprocess.center_box(*size).crop(_require_shape(tf.cast(images, tf.float32)))
+        logits = network(round_to_uint8(_resize(crop, preprocess.size)))
+        return graph.outputs(answers.output_logits(logits, np.array([size], np.int32)))
+
+    signature = graph.trace(from_pixels, (1, *size, channels))
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [signature], graph.variables_of(model)
+    )
+    try:
+        path.write_bytes(converter.convert())
+    except ConverterError as error:
+        raise UserError(
+            "LiteRT lacks an operation of this model. Export it as savedmodel, or replace the "
+            f"layer.\n{str(error)[-600:]}"
+        ) from error
+
+
+def _require_shape(images: tf.Tensor) -> tf.Tensor:
+    """Makes any shape but the traced one an error.
+
+    LiteRT's signature runner resizes the input to whatever it is given, and LiteRT has no
+    assertions. But a concatenation checks every other axis, so two of them check all.
+    """
+    batch, height, width, channels = images.shape
+    images = tf.concat([images, tf.zeros((batch, 1, width, channels))], axis=1)
+    images = tf.concat([images, tf.zeros((batch, height + 1, 1, channels))], axis=2)
+    return images[:, :height, :width]
+
+
+def _resize(images: tf.Tensor, size: Size) -> tf.Tensor:
+    """`Preprocess`'s filter as two matrix products, since LiteRT has no antialiased resize."""
+    if tuple(images.shape[1:3]) == size:
+        return images
+    for new in size:
+        matrix = np.zeros((images.shape[1], new), np.float32)
+        indices, weights = resize_taps(len(matrix), new)
+        np.add.at(matrix, (indices, np.arange(new)[:, None]), weights)
+        images = tf.tensordot(images, matrix, [[1], [0]])  # The resized axis becomes the last.
+    return tf.transpose(images, (0, 2, 3, 1))
