@@ -9,7 +9,7 @@ from keras import ops
 from nlnet.ops.types import Shape, Tensor
 
 IMAGENET_MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32)
-IMAGENET_DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32)
+IMAGENET_STD = 255 * np.array([0.229, 0.224, 0.225], np.float32)
 
 
 @keras.saving.register_keras_serializable("nlnet")
@@ -23,7 +23,7 @@ class NormalizePixels(keras.Layer):
         super().__init__(**kwargs | {"dtype": "float32"})
 
     def call(self, pixels: Tensor) -> Tensor:
-        mean, deviation = IMAGENET_MEAN, IMAGENET_DEVIATION
+        mean, deviation = IMAGENET_MEAN, IMAGENET_STD
         if pixels.shape[-1] != 3:
             mean, deviation = mean.mean(keepdims=True), deviation.mean(keepdims=True)
         return (ops.cast(pixels, "float32") - mean) * (1 / deviation)

@@ -1,6 +1,8 @@
 """Starts a ResNet from trained weights."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,15 +11,19 @@ import safetensors.numpy
 from etils import epath
 
 from nlnet.errors import UserError
-from nlnet.models.context import MIXER_SUFFIX
-from nlnet.models.resnet import HEAD
-from nlnet.runs import Run
+from nlnet.models.blocks import NLCONV_SUFFIX
+from nlnet.models.heads import HEAD
+from nlnet.models.timm_config import check_timm_config
+from nlnet.runs import Run, storage
 from nlnet.support.extras import import_extra
 
 Arrays = dict[str, np.ndarray]
 
+FIRST_PROJECTION = "stage1_block1_shortcut_conv/kernel"
 _STEM_KERNEL, _HEAD_BIAS = "stem_conv/kernel", f"{HEAD}/bias"
-_LISTED = 5  # how many names of each kind a refusal shows
+_CONFIG = "config.json"
+_MAX_HEADER_BYTES = 10**8  # the format's own limit
+_LISTED = 5  # how many names of each kind an error shows
 # Rewrites that turn timm's and torchvision's names into our variable paths, in this order.
 _RENAMES = (
     (r"^conv1\.", "stem_conv/"),
@@ -37,49 +43,54 @@ _RENAMES = (
 
 
 def has_first_projection(weights: str) -> bool:
-    return "stage1_block1_shortcut_conv/kernel" in read_weights(weights)
+    """Reads only the file's header, or the run's config."""
+    source = _locate(weights)
+    if isinstance(source, Run):
+        stored = source.config.model.get("first_projection")
+        return FIRST_PROJECTION in read_weights(weights) if stored is None else stored
+    with source.open("rb") as file:  # the header's length, then the header in JSON
+        length = int.from_bytes(file.read(8), "little")
+        return b'layer1.0.downsample.0.weight"' in file.read(min(length, _MAX_HEADER_BYTES))
 
 
-def load_pretrained(model: keras.Model, weights: str) -> None:
-    """Afterwards the model computes what the weights' own network did.
+def assign_weights(model: keras.Model, arrays: Arrays, weights: str) -> None:
+    """Makes the model compute what the network that `weights` names did.
 
-    What it adds to that network starts at zero. With another number of classes, the head stays
-    as it was initialised.
+    NLConv and NLPool start at zero unless the arrays have them. With another number of classes,
+    the head keeps its random weights.
     """
-    arrays = read_weights(weights)
+    arrays = dict(arrays)
     variables = {variable.path: variable for variable in model.weights}
-    if _HEAD_BIAS not in arrays or arrays[_HEAD_BIAS].shape != variables[_HEAD_BIAS].shape:
+    if _shape(arrays, _HEAD_BIAS) != _shape(variables, _HEAD_BIAS):
         arrays = {path: array for path, array in arrays.items() if not path.startswith(HEAD)}
-        arrays |= {weight.path: weight.numpy() for weight in model.get_layer(HEAD).weights}
+        arrays |= {path: v.numpy() for path, v in variables.items() if path.startswith(f"{HEAD}/")}
     for path, variable in variables.items():
-        if _is_addition(path.partition("/")[0]):
+        if _is_added_context(path.partition("/")[0]):
             arrays.setdefault(path, np.zeros(variable.shape, np.float32))
     if model.input_shape[-1] == 1 and np.ndim(arrays.get(_STEM_KERNEL, 0)) == 4:
         arrays[_STEM_KERNEL] = arrays[_STEM_KERNEL].sum(axis=2, keepdims=True)  # grey as R = G = B
-    if misfits := _misfits(arrays, variables):
+    if mismatches := _mismatches(arrays, variables):
         raise UserError(
             f"The weights {weights} do not fit this {model.name}. Give model.name, model.width "
-            f"and the other model fields the values that they were trained with.{misfits}"
+            f"and the other model fields the values that they were trained with.{mismatches}"
         )
     for path, variable in variables.items():
         variable.assign(arrays[path])
 
 
 def freeze_backbone(model: keras.Model) -> None:
-    """Leaves the head, NLConv and NLPool to learn. Frozen batch statistics do not move either."""
+    """Freezes all but the head, NLConv and NLPool. Moving statistics are frozen too."""
     for layer in model.layers:
-        layer.trainable = layer.name == HEAD or _is_addition(layer.name)
+        layer.trainable = layer.name == HEAD or _is_added_context(layer.name)
 
 
 def read_weights(weights: str) -> Arrays:
-    """By variable path, from a run directory, a safetensors file or the Hugging Face Hub."""
-    path = epath.Path(weights).expanduser()
-    if path.is_dir():
-        return dict(Run.open(path).checkpoints.read("latest").weights())
-    if not path.exists():
-        path = _download(weights)
+    """The arrays by variable path, from a run, a safetensors file or the Hugging Face Hub."""
+    source = _locate(weights)
+    if isinstance(source, Run):
+        return dict(source.checkpoints.read("latest").weights())
     try:
-        arrays = safetensors.numpy.load(path.read_bytes())
+        arrays = safetensors.numpy.load(source.read_bytes())
     except (safetensors.SafetensorError, KeyError) as error:
         raise UserError(
             f"The weights {weights} are not a safetensors file of float32 or float16 ({error}). "
@@ -92,20 +103,52 @@ def read_weights(weights: str) -> Arrays:
     }
 
 
-def _download(repository: str) -> epath.Path:
-    if repository.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository):
+def _locate(weights: str) -> Run | epath.Path:
+    """The run or the safetensors file, once it is known to be of a network that nlnet builds."""
+    path = storage.as_path(weights)
+    if path.is_dir():
+        if (path / "model.keras").exists():
+            raise UserError(
+                f"{weights} trained a model of your own, and model.weights starts only nlnet's "
+                f"ResNets. To train on from it, pass model=nlnet.load({weights!r}).model to "
+                "nlnet.train, or export it with --format=keras and set model.file."
+            )
+        return Run.open(path)
+    if path.exists():
+        config = path.parent / _CONFIG
+    elif weights.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights):
         raise UserError(
-            f"There are no weights at {repository}. Give a safetensors file, a run directory or "
+            f"There are no weights at {weights}. Give a safetensors file, a run directory or "
             "a Hugging Face id such as timm/resnet18.a1_in1k."
         )
+    else:
+        path, config = _download(weights)
+    if config is not None and config.exists():
+        check_timm_config(config, weights)
+    return path
+
+
+def _download(repository: str) -> tuple[epath.Path, epath.Path | None]:
+    """The weights, and the config where the repository has one."""
     hub = import_extra("huggingface_hub", "hub")
-    try:
-        return epath.Path(hub.hf_hub_download(repository, "model.safetensors"))
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{repository} is no local file or folder, and its model.safetensors did not come "
-            f"from the Hugging Face Hub: {str(error).splitlines()[0]}"
-        ) from error
+    paths = []
+    for name in "model.safetensors", _CONFIG:
+        try:
+            paths.append(epath.Path(hub.hf_hub_download(repository, name)))
+        except (OSError, ValueError, hub.errors.EntryNotFoundError) as error:
+            # Each of timm's repositories has a config, so there it cannot just be absent.
+            is_optional = name == _CONFIG and not repository.startswith("timm/")
+            if is_optional and isinstance(error, hub.errors.EntryNotFoundError):
+                return paths[0], None
+            raise UserError(
+                f"{repository} is no local file or folder, and its {name} did not come "
+                f"from the Hugging Face Hub: {str(error).splitlines()[0]}"
+            ) from error
+    return paths[0], paths[1]
+
+
+def _shape(arrays: Mapping[str, Any], path: str) -> tuple[int, ...] | None:
+    return tuple(arrays[path].shape) if path in arrays else None
 
 
 def _our_name(name: str) -> str:
@@ -119,11 +162,11 @@ def _our_layout(array: np.ndarray) -> np.ndarray:
     return array.transpose(2, 3, 1, 0) if array.ndim == 4 else array.T
 
 
-def _is_addition(layer_name: str) -> bool:
-    return layer_name.endswith(MIXER_SUFFIX) or layer_name.startswith(f"{HEAD}_")
+def _is_added_context(layer_name: str) -> bool:
+    return layer_name.endswith(NLCONV_SUFFIX) or layer_name.startswith(f"{HEAD}_")
 
 
-def _misfits(arrays: Arrays, variables: dict[str, keras.Variable]) -> str:
+def _mismatches(arrays: Arrays, variables: dict[str, keras.Variable]) -> str:
     ours = {path: tuple(variable.shape) for path, variable in variables.items()}
     theirs = {path: array.shape for path, array in arrays.items()}
     kinds = {

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+from keras.src.models.functional import Functional
 from keras.src.utils.naming import to_snake_case
 
 from nlnet.layers import BottleneckEnd
@@ -32,8 +33,9 @@ def unwrap(model: keras.Model) -> keras.Model:
 
 def graph_of(layer: keras.Operation) -> keras.Function | None:
     """The graph of a functional or a built sequential model, and None for anything else."""
-    graph = layer._functional if isinstance(layer, keras.Sequential) else layer
-    return graph if isinstance(graph, keras.Function) else None
+    if getattr(type(layer), "call", None) not in (Functional.call, keras.Sequential.call):
+        return None
+    return layer._functional if isinstance(layer, keras.Sequential) else layer
 
 
 def nodes(graph: keras.Function) -> list[Node]:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from nlnet import models
 from nlnet.config import from_values
 from nlnet.config.fields import RESNETS, UNETS
-from nlnet.models.resnet import LAYOUTS
+from nlnet.models.encoders.resnet import LAYOUTS
 from tests.models.weights import arrays, pixels, randomize
 
 CLASSES = 3
@@ -53,6 +53,7 @@ def logits_shape(name, images):
 @every_network
 def test_takes_any_size_and_any_pixel_type(name):
     model = trained(name)
+    assert list(models.named_weights(model)) == [variable.path for variable in model.weights]
     any_size = tf.function(model, input_signature=[tf.TensorSpec([None] * 3 + [3], tf.uint8)])
     for images in pixels(2, 13, 18, 3), pixels(1, 1, 1, 3):
         logits = model(images.astype(np.float32))

@@ -1,3 +1,6 @@
+import json
+from unittest import mock
+
 import huggingface_hub
 import keras
 import numpy as np
@@ -123,7 +126,10 @@ def test_weights_that_do_not_fit_are_refused_with_names_and_shapes(tmp_path):
 
 def test_other_mistakes_are_refused(tmp_path):
     (tmp_path / "model.pth").write_bytes(b"PK\3\4 a pickle")
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/model.keras").touch()
     for weights, message in [
+        (tmp_path / "own", "a model of your own.*model.file"),
         (tmp_path / "model.pth", "not a safetensors file"),
         (tmp_path, "not a run directory"),
         (tmp_path / "absent", "There are no weights at"),
@@ -133,3 +139,52 @@ def test_other_mistakes_are_refused(tmp_path):
             models.resnet(18, weights=weights)
     with pytest.raises(UserError, match="would keep random weights"):
         models.resnet(18, freeze_backbone=True)
+
+
+def test_a_backbone_gives_the_features_under_the_pretrained_head(tmp_path):
+    state, path = torch_file(tmp_path)
+    backbone = models.resnet(18, weights=path, width=4, include_top=False)
+    logits = np.mean(backbone(IMAGES), (1, 2)) @ state["fc.weight"].T + state["fc.bias"]
+    np.testing.assert_allclose(logits, reference.torch_resnet(state, IMAGES, 18), atol=1e-4)
+
+
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+STANDARD = {"architecture": "resnet18", "pretrained_cfg": IMAGENET}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "resnetblur18"}, "architecture is resnetblur18"),
+        ({"pretrained_cfg": IMAGENET | {"mean": [0.5] * 3}}, r"mean is \[0.5, 0.5, 0.5\]"),
+        ({"pretrained_cfg": None, "std": [0.5] * 3}, "std is"),
+        ({"global_pool": "max"}, "global_pool is max"),
+        ({"model_args": {"act_layer": "silu"}}, "act_layer is silu"),
+        ({"pretrained_cfg": 3}, "damaged"),
+    ],
+)
+def test_weights_of_the_usual_shapes_but_another_network_are_refused(
+    tmp_path, monkeypatch, change, message
+):
+    _, path = torch_file(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(STANDARD | change))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: tmp_path / name)
+    for weights in path, "someone/resnet18":
+        with pytest.raises(UserError, match=message):
+            models.resnet(18, 5, weights=weights, width=4)
+
+
+def test_a_first_start_reads_the_weights_once_and_later_builds_never(tmp_path):
+    state, path = torch_file(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(STANDARD | {"model_args": {"drop_rate": 0.1}}))
+    values = {"model.weights": str(path), "model.width": 4}
+    settings = from_values("classification", values).model
+    with mock.patch.object(safetensors.numpy, "load", wraps=safetensors.numpy.load) as load:
+        assert models.resolve(settings) == {"first_projection": False}
+        loaded = models.build_model(settings, 5)
+    assert load.call_count == 1
+    np.testing.assert_array_equal(arrays(loaded)["head/bias"], state["fc.bias"])
+    path.unlink()
+    assert arrays(models.build_model(settings, 5, pretrained=False)).keys() == arrays(loaded).keys()
+    torch_file(tmp_path, 50)
+    assert models.resolve(settings) == {"first_projection": True}

@@ -93,3 +93,15 @@ def test_first_weights_follow_the_recipe():
 def test_another_depth_is_refused():
     with pytest.raises(UserError, match="resnet18, resnet34, resnet50, resnet101"):
         models.resnet(20)
+
+
+@pytest.mark.parametrize(("depth", "stem", "finest"), [(50, "imagenet", 2), (18, "small", 0)])
+def test_the_pyramids_names_give_its_strides(depth, stem, finest):
+    backbone = shapes_only(depth, width=2, stem=stem, include_top=False)
+    pyramid = keras.Model(backbone.input, backbone.pyramid_outputs)
+    shapes = pyramid.compute_output_spec(keras.KerasTensor((1, 64, 96, 3)))
+    width = 8 if depth == 50 else 2
+    assert {name: x.shape for name, x in shapes.items()} == {
+        f"P{k}": (1, 64 >> k, 96 >> k, width << (k - finest)) for k in range(finest, finest + 4)
+    }
+    assert backbone.output is backbone.pyramid_outputs[f"P{finest + 3}"]

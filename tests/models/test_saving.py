@@ -11,7 +11,7 @@ from keras.src.saving import serialization_lib
 from nlnet import models
 from nlnet.errors import UserError
 from nlnet.layers.normalization import synchronized
-from nlnet.models import saving
+from nlnet.models.custom import saving
 from tests.models import own
 from tests.models.weights import pixels
 

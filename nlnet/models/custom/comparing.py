@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from nlnet.models.serialization import recovered_arguments
+from nlnet.models.custom.serialization import recovered_arguments
 from nlnet.models.structure import (
     all_layers,
     graph_of,

@@ -8,11 +8,15 @@ import keras
 import numpy as np
 
 from nlnet.errors import UserError
-from nlnet.models.comparing import same_architecture
+from nlnet.models.custom.comparing import same_architecture
 from nlnet.models.structure import all_layers, graph_of, unwrap
 from nlnet.ops.types import Shape
 
 _RANDOM_TRIALS = 8
+_COPY_DIFFERS = (
+    "A copy of the model computes something else than the model. Make `get_config` of each "
+    "custom class return all arguments of its `__init__`, and keep its state in weights."
+)
 
 
 def check_network(model: keras.Model, input_shape: Shape, output_shape: Shape) -> None:
@@ -75,20 +79,17 @@ def build_network(model: keras.Model, input_shape: Shape) -> None:
 
 def check_copy(model: keras.Model, copy: keras.Model, input_shape: Shape = ()) -> None:
     """Refuses a copy that differs from its model, as when `get_config` forgets an argument."""
-    is_same = same_architecture(model, copy)
-    in_float32 = all(layer.compute_dtype == "float32" for layer in all_layers(model))
-    if is_same and input_shape and model.built and in_float32:
+    if not same_architecture(model, copy):
+        raise UserError(_COPY_DIFFERS)
+    if input_shape and model.built:
         build_network(copy, input_shape)
-        is_same = _same_outputs(model, copy, input_shape)
-    if not is_same:
-        raise UserError(
-            "A copy of the model computes something else than the model. Make `get_config` of "
-            "each custom class return all arguments of its `__init__`, and keep its state in "
-            "weights."
-        )
+        check_outputs(model, copy, input_shape)
 
 
-def _same_outputs(model: keras.Model, copy: keras.Model, input_shape: Shape) -> bool:
+def check_outputs(model: keras.Model, copy: keras.Model, input_shape: Shape) -> None:
+    """Refuses a copy whose outputs differ from its model's."""
+    if any(layer.compute_dtype != "float32" for layer in all_layers(model)):
+        return  # rounding would hide the difference
     with keras.StatelessScope():
         first, second, copied = (
             np.concatenate([x.ravel() for x in keras.tree.flatten(_run(network, input_shape))])
@@ -99,7 +100,8 @@ def _same_outputs(model: keras.Model, copy: keras.Model, input_shape: Shape) -> 
     def matches(other: np.ndarray) -> bool:
         return other.shape == first.shape and np.allclose(other, first, 0, tolerance)
 
-    return matches(copied) or not matches(second)  # some models are random even at inference
+    if matches(second) and not matches(copied):  # some models are random even at inference
+        raise UserError(_COPY_DIFFERS)
 
 
 def _run(model: keras.Model, input_shape: Shape) -> Any:

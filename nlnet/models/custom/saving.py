@@ -15,9 +15,9 @@ from keras.src.saving import saving_lib, serialization_lib
 
 from nlnet.errors import UserError
 from nlnet.layers.normalization import allow_synchronization
-from nlnet.models.checks import build_network, check_copy
-from nlnet.models.precision import with_precision
-from nlnet.models.serialization import custom_objects, recovered_arguments, safe_config
+from nlnet.models.custom.checks import build_network, check_copy
+from nlnet.models.custom.precision import with_precision
+from nlnet.models.custom.serialization import custom_objects, recovered_arguments, safe_config
 from nlnet.models.structure import all_layers, set_trainable_flags, trainable_flags, unwrap
 from nlnet.ops.types import Shape
 from nlnet.runs import storage
@@ -61,7 +61,7 @@ def save_network(model: keras.Model, path: epath.PathLike, input_shape: Shape = 
     if input_shape and not model.built:
         build_network(copy, input_shape)
         content = _to_bytes(copy)
-    path = epath.Path(path).expanduser()
+    path = storage.as_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(path) as file:
         file.write(content)
@@ -84,7 +84,7 @@ def load_network(path: epath.PathLike, precision: str = "float32") -> keras.Mode
     Example:
         >>> model = load_network("runs/mine/model.keras")
     """
-    path = epath.Path(path).expanduser()
+    path = storage.as_path(path)
     if not path.exists() or path.is_dir():
         raise UserError(f"There is no file {path}. Write one with model.save('model.keras').")
     failure = f"{path} is damaged or no Keras 3 model. Write it with model.save('model.keras')."
