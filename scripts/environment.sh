@@ -1,6 +1,7 @@
+# shellcheck shell=bash
 # Sourced with what to install, such as ".[dev]". Leaves the shell in the source folder, with .venv
 # active. PYTHON names the interpreter that makes it.
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 if [ ! -x .venv/bin/pip ]; then
   python=${PYTHON:-python3}
