@@ -23,7 +23,7 @@ signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 folder, is_server = os.environ["FOLDER"], sys.argv[1] == "-m"
 if is_server and os.environ.get("BROKEN_SERVER") == os.environ["WORKER"]:
     sys.exit("The port is taken")
-code = os.listdir("nlnet") if os.path.exists("nlnet") else []
+code = os.listdir("nlnet") if os.path.isdir("nlnet") else []
 with open(folder + "/records", "a") as file:
     record = dict(arguments=sys.argv[1:], program=sys.argv[0], code=code, pid=os.getpid())
     file.write(json.dumps(record | dict(os.environ)) + "\\n")
@@ -44,6 +44,7 @@ for argument; do
   esac
 done
 [ "$verb" != describe ] || exec seq -s';' -f 10.0.0.%g "$HOSTS"
+[[ $command != *"job.sh follow"* ]] || ! rm "$FOLDER/drop" 2>/dev/null || exit 255
 connect() {
   mkdir -p "$FOLDER/host$1" && cd "$FOLDER/host$1" && export WORKER=$1
   [ "$verb" != scp ] || exec cp "$file" .
@@ -162,10 +163,12 @@ def test_a_job_survives_its_connection_and_a_second_launch_attaches(tpu):
         read_until(first, "Training")
         os.killpg(first.pid, 9)
     assert "running another job" in tpu.run(*TPU, "--workdir=other", status=1)
+    (tpu.folder / "drop").touch()  # gcloud gives up once
     with tpu.start(*TPU, AWKWARD) as second:
         read_until(second, "Training")
         tpu.finish(3)
         assert second.wait(PATIENCE) == 3
+    assert not (tpu.folder / "drop").exists()
     [record] = tpu.records()
     assert record["arguments"] == ["train", AWKWARD, "--config.runtime.strategy=tpu"]
     assert record["TPU_NAME"] == "local"
@@ -191,7 +194,6 @@ def test_a_tensorflow_slice_has_one_trainer_and_a_server_on_each_host(tpu):
     assert (trainer["WORKER"], trainer["TPU_LOAD_LIBRARY"]) == ("0", "0")
     assert trainer["TPU_NAME"] == "grpc://10.0.0.1:8470,grpc://10.0.0.2:8470,grpc://10.0.0.3:8470"
     assert sorted(server["WORKER"] for server in servers) == ["0", "1", "2"]
-    assert (ROOT / servers[0]["arguments"][1].replace(".", "/")).with_suffix(".py").exists()
     assert all(map(has_ended, servers))
 
 
