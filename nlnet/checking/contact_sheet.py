@@ -7,43 +7,46 @@ from keras import ops
 from PIL import Image, ImageDraw
 
 from nlnet import pictures
+from nlnet.checking.report import printable
 from nlnet.config import Config
 from nlnet.data.source import IGNORED, Shard, Split
 from nlnet.tasks import create_task
 
 EXAMPLES = 24
 _COLUMNS, _SIDE, _LINE, _GAP = 8, 192, 16, 4
-_SHOWN_SHARE = 0.02  # of a label that mixup or CutMix has blended
+_MIN_SHARE = 0.02  # Smaller shares of a label that mixup or CutMix blended are not shown.
 
 
 def draw(train: Split, config: Config, class_names: Sequence[str]) -> Image.Image:
-    """A batch, augmented: images over their classes, or each beside its mask."""
+    """Draws an augmented batch, each image above its class or beside its mask."""
     batch = next(train.training_arrays(0, Shard()))
     tensors = {name: ops.convert_to_tensor(values) for name, values in batch.items()}
     augmented = create_task(config, len(class_names)).augment(tensors)
     images, targets = map(ops.convert_to_numpy, augmented)
     images = np.rint(images.clip(0, 255)).astype(np.uint8)
     cells, legend = [], []
+    names = [printable(name) for name in class_names]
+    has_masks = targets.ndim == 3  # or else a share of each class
     for image, target in zip(images, targets, strict=True):
-        if config.task == "classification":
-            cells.append((pictures.rgb_image(image), _caption(target, class_names)))
-        else:
+        if has_masks:
             cells += [(pictures.rgb_image(image), ""), (pictures.overlay(image, target), "")]
-    if config.task == "segmentation":
+        else:
+            cells.append((pictures.rgb_image(image), _caption(target, names)))
+    if has_masks:
         legend = [
-            (id_, "(ignored)" if id_ == IGNORED else class_names[id_]) for id_ in np.unique(targets)
+            (id_, "(ignored)" if id_ == IGNORED else names[id_]) for id_ in np.unique(targets)
         ]
-    return _arranged(cells, legend)
+    return _arrange(cells, legend)
 
 
 def _caption(shares: np.ndarray, class_names: Sequence[str]) -> str:
-    ids = [id_ for id_ in np.argsort(-shares)[:2] if shares[id_] > _SHOWN_SHARE]
+    ids = [id_ for id_ in np.argsort(-shares)[:2] if shares[id_] > _MIN_SHARE]
     if len(ids) == 1:
         return class_names[ids[0]]
     return ", ".join(f"{shares[id_]:.0%} {class_names[id_]}" for id_ in ids)
 
 
-def _arranged(cells: list[tuple[Image.Image, str]], legend: list[tuple[int, str]]) -> Image.Image:
+def _arrange(cells: list[tuple[Image.Image, str]], legend: list[tuple[int, str]]) -> Image.Image:
     width, height = _SIDE + _GAP, _SIDE + (_GAP if legend else _LINE)
     legend_top = -(-len(cells) // _COLUMNS) * height
     size = (_COLUMNS * width, legend_top + -(-len(legend) // _COLUMNS) * _LINE)

@@ -2,29 +2,34 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from nlnet.checking.census import SplitStats
+from nlnet.checking.stats import SplitStats
 
 _BAR_WIDTH = 30
 
 
-def report_lines(censuses: Mapping[str, SplitStats], class_names: Sequence[str]) -> Iterator[str]:
-    for split, census in censuses.items():
-        yield f"{split}: {census.readable.sum():,} examples"
-        yield from _histogram(census, class_names)
+def report_lines(splits: Mapping[str, SplitStats], class_names: Sequence[str]) -> Iterator[str]:
+    for split, stats in splits.items():
+        yield f"{split}: {stats.readable.sum():,} examples"
+        yield from _histogram(stats, class_names)
         yield ""
-    if "val" not in censuses:
+    if "val" not in splits:
         yield "The validation split is empty, so a run cannot evaluate."
-    if "train" in censuses:
-        counts = zip(class_names, censuses["train"].examples, strict=True)
+    if "train" in splits:
+        counts = zip(class_names, splits["train"].examples, strict=True)
         if unseen := [name for name, count in counts if not count]:
             yield f"No training example shows the classes {', '.join(unseen)}."
 
 
-def _histogram(census: SplitStats, class_names: Sequence[str]) -> Iterator[str]:
-    has_masks = census.pixels.any()
-    amounts = census.pixels if has_masks else census.examples
+def printable(text: str) -> str:
+    """Escapes the bytes of file names that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _histogram(stats: SplitStats, class_names: Sequence[str]) -> Iterator[str]:
+    has_masks = stats.pixels.any()
+    amounts = stats.pixels if has_masks else stats.examples
     names = [*class_names, "(ignored)"]
-    examples = [*(f"{count:,}" for count in census.examples), ""]
+    examples = [*(f"{count:,}" for count in stats.examples), ""]
     width, total, most = max(map(len, names)), max(amounts.sum(), 1), max(amounts.max(), 1)
     yield f"  {'class':<{width}}  {'examples':>9}  {'pixels' if has_masks else 'share':>7}"
     for name, count, amount in zip(names, examples, amounts, strict=False):

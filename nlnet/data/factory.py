@@ -1,70 +1,164 @@
-"""From a config to its data set."""
+"""From a config to its data set. Readers and tables get small objects, never the config."""
 
-from collections.abc import Mapping, Sequence
-from types import ModuleType
+import functools
+import os
+from collections.abc import Sequence
 
-from etils import epath
+import numpy as np
 
-from nlnet.config import Config
-from nlnet.data.loaders.cache import Cache
-from nlnet.data.loaders.python_loader import ExampleSplit
+from nlnet.config import Config, task_info
+from nlnet.data import resuming, splitting, tfds_manifest
+from nlnet.data.decoding import masks
+from nlnet.data.loaders import create_loaders
 from nlnet.data.manifest import Manifest
-from nlnet.data.readers import arrays, folders, generated, segmentation
-from nlnet.data.source import Catalog, Examples, Source, Split
+from nlnet.data.readers import (
+    arrays,
+    carla,
+    covid_ct,
+    folders,
+    generated,
+    inria,
+    landcoverai,
+    mask_folders,
+    voc,
+)
+from nlnet.data.source import Catalog, Source, Split
+from nlnet.data.tables.base import Faults, MaskOptions, Reader, ReadOptions, Table
 from nlnet.errors import UserError
+from nlnet.runs.storage import as_path
 from nlnet.support.extras import is_installed
 
-_GENERATED_CACHE_GB = 2.0
+# With data.source="auto", the first reader for the kind of target that accepts the path is used.
+_AUTO_READERS = {
+    "label": (arrays.READER, folders.READER),
+    "mask": (arrays.READER, mask_folders.READER),
+}
+_NAMED_READERS = {
+    "voc": voc.READER,
+    "carla": carla.READER,
+    "inria": inria.READER,
+    "landcoverai": landcoverai.READER,
+    "covid_ct": covid_ct.READER,
+}
+_TFDS_CLASSES = {"cifar10": 10, "imagenet2012": 1000, "oxford_iiit_pet": 3}
+_OTHER_DATA = (
+    "Set data.path to all of the run's data. To score other data use `eval --data`, and to train "
+    "on it start a new run."
+)
 
 
 def open_source(
-    config: Config, manifest: Manifest | None = None, class_names: Sequence[str] | None = None
+    config: Config,
+    manifest: Manifest | None = None,
+    class_names: Sequence[str] | None = None,
+    channels: int | None = None,
+    training: bool = True,
 ) -> Source:
-    """Runs no TensorFlow operation, so it may precede the set-up of devices."""
-    if not uses_tfds(config):
-        catalog = read_catalog(config)
-        splits = _batched(catalog.splits, config, catalog.channels)
-        return Source(catalog.class_names, catalog.channels, splits)
-    if not is_installed("tensorflow"):
-        raise UserError(
-            "A TFDS data set needs TensorFlow, which is not installed. "
-            "Install it, or set data.path to folders or an .npz file."
-        )
-    _refuse_folder_settings(config, "TFDS")
-    from nlnet.data.readers.tfds import open_tfds
+    """Opens a config's data set, for a new run or an existing one.
 
-    return open_tfds(config)
+    It runs no TensorFlow operation, so it may come before the devices are set up.
+
+    Args:
+        config: The run's config.
+        manifest: An existing run's record of its split, which is then kept.
+        class_names: An existing run's classes. Ids follow them, whatever the data now holds.
+        channels: An existing run's channel count, if it has no manifest.
+        training: False if the source is only scored. Training files are then not read where that
+            can be avoided, so `Source.manifest` must not be stored.
+
+    Returns:
+        The splits, with the manifest to store and a line that says what has changed.
+
+    Example:
+        source = open_source(config, Manifest.from_bytes(stored), class_names)
+    """
+    names = tuple(class_names or ())
+    if uses_tfds(config):
+        return _open_tfds(config, manifest, names)
+    if config.data.source in generated.GENERATED:
+        catalog = read_catalog(config)
+        loaders = create_loaders(catalog.splits, config, catalog.channels)
+        return Source(catalog.class_names, catalog.channels, loaders)
+
+    faults = Faults(resuming=bool(names))
+    table = _read_table(config, ReadOptions(_mask_options(config), names, faults=faults))
+    assignment = _assign(table, config, faults, manifest, channels, training)
+    examples = table.examples(assignment.rows, assignment.labels, assignment.channels)
+    faults.raise_any()
+    return Source(
+        table.class_names,
+        assignment.channels,
+        create_loaders(examples, config, assignment.channels),
+        _one_line(assignment.changes + faults.describe_skipped()),
+        assignment.make_manifest,
+    )
 
 
 def open_evaluation(
     config: Config, path: str, class_names: tuple[str, ...], channels: int
 ) -> Split:
-    """All of an unsplit folder or .npz file, with the ids that these classes have."""
-    examples = _reader(config, str(path)).read_unsplit(config, str(path), class_names, channels)
-    return _batched({"all": examples}, config, channels)["all"]
+    """All of an unsplit folder or .npz file, with ids that follow a run's classes."""
+    path = os.fspath(path)
+    options = ReadOptions(_mask_options(config), tuple(class_names), unsplit=True)
+    reader = _auto_reader(config, path)
+    if reader is mask_folders.READER and not mask_folders.has_image_folder(path):
+        reader = _NAMED_READERS.get(config.data.source, reader)  # more data in the run's layout
+    table = reader.read(path, options)
+    rows = {"val": np.arange(len(table.rows))} if table.rows else {}
+    examples = table.examples(rows, table.labels(), channels)
+    options.faults.raise_any()
+    if not examples:
+        raise UserError(f"There are no labelled images in {path}.")
+    return create_loaders(examples, config, channels)["val"]
 
 
-def read_catalog(config: Config) -> Catalog:
-    """The examples of any source but TFDS, before their files are checked."""
+def read_catalog(config: Config, faults: Faults | None = None) -> Catalog:
+    """Lists the examples of any source but TFDS, split as for a new run.
+
+    Args:
+        config: The config whose `data` is read.
+        faults: If given, faults of single files are added to it instead of being raised, and
+            unusable pairs are left out.
+
+    Returns:
+        The class names, the channel count, and each split's examples.
+
+    Example:
+        train = read_catalog(nlnet.config.load("classify", {"data.path": "photos"})).splits["train"]
+        image, label = train.image(0), train.target(0)
+    """
+    data, options = config.data, ReadOptions(_mask_options(config), faults=faults or Faults())
     if uses_tfds(config):
         raise UserError("This takes folders or an .npz file as data.path, and no TFDS data set.")
-    if config.data.source in generated.GENERATED:
+    if data.source in generated.GENERATED:
         _refuse_folder_settings(config, "a generated set")
-        return generated.read_catalog(config)
-    if not config.data.path:
-        raise UserError("Say where the data is, with --config.data.path=FOLDER.")
-    if config.data.source != "auto":
-        return segmentation.read_catalog(config)
-    return _reader(config, config.data.path).read_catalog(config)
+        return generated.read(data.source, data.examples, data.image_size, options)
+    table = _read_table(config, options)
+    assignment = _assign(table, config, options.faults)
+    examples = table.examples(assignment.rows, assignment.labels, assignment.channels)
+    if not faults:
+        options.faults.raise_any()
+    return Catalog(table.class_names, assignment.channels, examples)
 
 
 def describe(config: Config) -> tuple[int | None, int]:
-    """The number of classes, if it can be known, and of channels."""
-    try:
+    """The class count (None if nothing tells it) and the channel count of a config's data.
+
+    The data is listed if it is there. It is never downloaded, and need not exist if the config or
+    the reader knows the classes.
+    """
+    data, options = config.data, ReadOptions(_mask_options(config))
+    if data.source in generated.GENERATED or (uses_tfds(config) and _is_prepared(config)):
         source = open_source(config)
-    except UserError:
-        return None, 3
-    return len(source.class_names), source.channels
+        return len(source.class_names), source.channels
+    reader = _NAMED_READERS.get(data.source, folders.READER)
+    count = len(options.masks.class_names(reader.class_names)) if options.masks else 0
+    if uses_tfds(config):
+        return count or _TFDS_CLASSES.get(_tfds_folder_name(config)), 3
+    if not data.path or (count and not as_path(data.path).exists()):
+        return count or None, reader.channels
+    table = _read_table(config, options)
+    return len(table.class_names) or None, _assign(table, config, options.faults).channels
 
 
 def uses_tfds(config: Config) -> bool:
@@ -73,17 +167,66 @@ def uses_tfds(config: Config) -> bool:
         return data.source == "tfds"
     if not data.path:
         return True
-    path, name = epath.Path(data.path), data.tfds_name.split(":")[0].split("/")[0]
-    return (path / "downloads").is_dir() or (path / name).is_dir()
+    path = as_path(data.path)
+    return (path / "downloads").is_dir() or (path / _tfds_folder_name(config)).is_dir()
 
 
-def _reader(config: Config, path: str) -> ModuleType:
-    if not epath.Path(path).exists():
+def _tfds_folder_name(config: Config) -> str:
+    return config.data.tfds_name.split(":")[0].split("/")[0]
+
+
+def _is_prepared(config: Config) -> bool:
+    root = config.data.path or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+    folder = as_path(root) / _tfds_folder_name(config)
+    return folder.is_dir() and any("dataset_info.json" in files for _, _, files in folder.walk())
+
+
+def _open_tfds(config: Config, manifest: Manifest | None, class_names: tuple[str, ...]) -> Source:
+    if not is_installed("tensorflow"):
+        raise UserError(
+            "A TFDS data set needs TensorFlow, which is not installed. "
+            "Install it, or set data.path to folders or an .npz file."
+        )
+    _refuse_folder_settings(config, "TFDS")
+    from nlnet.data.readers.tfds import open_tfds
+
+    source, name = open_tfds(config), config.data.tfds_name
+    if class_names and class_names != source.class_names:
+        raise UserError(f"The TFDS data set {name} has other classes than the run. {_OTHER_DATA}")
+    record = functools.partial(tfds_manifest.record_splits, source.splits, source.channels)
+    changes = tfds_manifest.compare(record(), manifest, name) if manifest else []
+    return Source(source.class_names, source.channels, source.splits, _one_line(changes), record)
+
+
+def _mask_options(config: Config) -> MaskOptions | None:
+    if task_info(config).target != "mask":
+        return None
+    return MaskOptions(
+        class_names=lambda known: masks.class_names(config, known),
+        to_ids=lambda stored, count, name: masks.to_ids(stored, config, count, name),
+        check_foreground=lambda stored: masks.check_foreground(stored, config),
+        has_colors=bool(config.data.colors),
+        tile_size=config.data.tile_size,
+    )
+
+
+def _read_table(config: Config, options: ReadOptions) -> Table:
+    data = config.data
+    if not data.path:
+        raise UserError("Say where the data is, with --config.data.path=FOLDER.")
+    reader = _NAMED_READERS.get(data.source) or _auto_reader(config, data.path)
+    if reader.tile_size not in (None, data.get("tile_size")):
+        raise UserError(f"The source {data.source} needs data.tile_size={reader.tile_size}.")
+    return reader.read(data.path, options)
+
+
+def _auto_reader(config: Config, path: str) -> Reader:
+    if not as_path(path).exists():
         raise UserError(f"There is no folder or file {path}. Check the path.")
-    if not epath.Path(path).is_dir():
+    reader = next(each for each in _AUTO_READERS[task_info(config).target] if each.accepts(path))
+    if reader is arrays.READER:
         _refuse_folder_settings(config, "arrays")
-        return arrays
-    return folders if config.task == "classification" else segmentation
+    return reader
 
 
 def _refuse_folder_settings(config: Config, source: str) -> None:
@@ -91,15 +234,37 @@ def _refuse_folder_settings(config: Config, source: str) -> None:
         raise UserError(f"data.colors and data.tile_size do not apply to {source}. Use folders.")
 
 
-def _batched(splits: Mapping[str, Examples], config: Config, channels: int) -> dict[str, Split]:
-    is_generated = config.data.source in generated.GENERATED
-    cache = Cache(config.data.cache_gb or (_GENERATED_CACHE_GB if is_generated else 0))
+def _assign(
+    table: Table,
+    config: Config,
+    faults: Faults,
+    manifest: Manifest | None = None,
+    channels: int | None = None,
+    training: bool = True,
+) -> splitting.Assignment:
+    """Splits the table, and refuses data that leaves nothing to train on."""
+    path = config.data.path
+    if manifest:
+        try:
+            return resuming.split_as_recorded(table, manifest, training)
+        except resuming.OtherDataError as error:
+            faults.raise_any()
+            details = "".join(f"; {phrase}" for phrase in faults.describe_skipped())
+            raise UserError(f"{path} {error}{details}. {_OTHER_DATA}") from None
+    assignment = splitting.split_by_hash(table, config.data.val_fraction, channels)
+    if "train" in assignment.rows or faults.messages:
+        return assignment
+    if faults.resuming:
+        faults.add(f"{path} has no training examples of the run's classes. {_OTHER_DATA}")
+    elif "val" in assignment.rows:
+        faults.add(
+            f"Every image in {path} is held out for validation, so none is left to train on. "
+            "Add more, or where data.val_fraction makes the split, lower that."
+        )
+    else:
+        faults.add(f"There are no labelled training images in {path}.")
+    return assignment
 
-    def split_of(examples: Examples) -> Split:
-        if isinstance(examples, folders.FileExamples) and is_installed("tensorflow"):
-            from nlnet.data.loaders.file_loader import FileSplit
 
-            return FileSplit(examples, config, channels)
-        return ExampleSplit(examples, config, channels, cache)
-
-    return {name: split_of(examples) for name, examples in splits.items()}
+def _one_line(changes: list[str]) -> str:
+    return f"The data has changed: {'; '.join(changes)}." if changes else ""

@@ -1,29 +1,82 @@
 """A run's record of which example was in which split."""
 
 import dataclasses
+import hashlib
 import io
+from collections.abc import Iterable
 
 import numpy as np
 
 from nlnet.errors import UserError
 
-RECORD = np.dtype([("content", "<u8"), ("name", "<u8"), ("label", "<i2"), ("split", "u1")])
+SPLITS = ("train", "val", "test")
+TRAIN, VAL, TEST = range(3)
+# Besides the three splits, an example's location can be one of these.
+UNSPLIT = 3  # in data that has no validation split of its own
+MISSING = 4  # absent when the manifest was last updated
+
+RECORD = np.dtype(
+    [
+        ("content", "<u8"),  # the image's fingerprint
+        ("name", "<u8"),  # a hash of its path, without the split folder and the suffix
+        ("suffix", "<u2"),  # a hash of the suffix
+        ("label", "<i2"),  # its class id; 0 if the target is a mask
+        ("split", "u1"),  # the split that the run uses it in
+        ("location", "u1"),  # the split that the data puts it in
+    ]
+)
+THUMBNAIL_SIZE = 16
+SAMPLE = np.dtype([("record", "<i8"), ("thumbnail", "u1", (THUMBNAIL_SIZE, THUMBNAIL_SIZE))])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Manifest:
-    """One record for each example that a run has ever seen."""
+    """Every example that a run has used, in 22 bytes each.
 
-    records: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, RECORD))
+    Attributes:
+        records: One RECORD for each example, in the order in which the run reads them.
+        channels: The images' channel count.
+        held_out_groups: Hashes of the drives, patients and such that validation uses.
+        samples: Thumbnails of a few records, to test whether names still mean the same pictures.
+    """
+
+    records: np.ndarray
+    channels: int
+    held_out_groups: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"))
+    samples: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, SAMPLE))
+
+    def digest(self, split: str) -> str:
+        """A hash that is equal for two runs if that split has the same images, in any order."""
+        records = self.records[self.records["location"] != MISSING]
+        contents = records["content"][records["split"] == SPLITS.index(split)]
+        return hashlib.sha256(np.sort(contents).tobytes()).hexdigest()[:16]
 
     def to_bytes(self) -> bytes:
+        """The manifest as an .npz file."""
         buffer = io.BytesIO()
-        np.savez(buffer, records=self.records)
+        np.savez(buffer, **vars(self))
         return buffer.getvalue()
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Manifest":
+        """Reads what `to_bytes` wrote. Raises a UserError if it is damaged."""
         try:
-            return cls(np.load(io.BytesIO(content), allow_pickle=False)["records"])
-        except Exception as error:  # zipfile and NumPy each raise kinds of their own.
-            raise UserError(f"The record of the run's data is damaged: {error}") from error
+            arrays = np.load(io.BytesIO(content), allow_pickle=False)
+            return cls(
+                arrays["records"].astype(RECORD, casting="no", copy=False),
+                int(arrays["channels"]),
+                arrays["held_out_groups"],
+                arrays["samples"],
+            )
+        except Exception as error:  # zipfile and NumPy each raise their own kinds.
+            raise UserError(
+                f"The run's record of its data is damaged ({error}). Restore it from a copy."
+            ) from error
+
+
+def hash_bytes(blocks: Iterable[bytes | memoryview]) -> int:
+    """A 64-bit hash that is the same on every machine."""
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+    return int.from_bytes(digest.digest()[:8])

@@ -1,8 +1,9 @@
-"""What the rest of nlnet knows of a data set."""
+"""The types through which the rest of nlnet sees a data set."""
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ IGNORED = -1
 """In every mask that leaves this package, the id of pixels that are neither learnt nor scored."""
 
 MAX_CLASSES = 32_768
+NOISE = 16  # random numbers for each example, from which the step draws its augmentation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,12 +25,12 @@ class Shard:
     count: int = 1
 
     def part(self, total: int) -> range:
-        """This host's stretch of `total` things."""
+        """This host's range of indices, out of `total`."""
         return range(total * self.index // self.count, total * (self.index + 1) // self.count)
 
 
 class EvaluationBatch(NamedTuple):
-    """Network inputs, and the truth for those that are not padding."""
+    """Network inputs, and the targets of those that are not padding."""
 
     images: np.ndarray  # uint8 [batch, size, size, channels], padded at the end
     targets: list[Any]  # for each real example, a class id or an integer mask at its own size
@@ -63,17 +65,18 @@ class Split(abc.ABC):
     def evaluation_batches(self, batch_size: int, shard: Shard) -> Iterator[EvaluationBatch]:
         """This host's examples, each once. Hosts may get different numbers of batches."""
 
+    def evaluation_dataset(self, batch_size: int, shard: Shard) -> Any:
+        """Evaluation batches as a tf.data.Dataset that runs no Python, or None if there is none."""
+        return None
+
     @abc.abstractmethod
     def check(self) -> None:
-        """Refuses the faults that are cheap to find. Asking for batches does this too."""
+        """Raises on the faults that are cheap to find. Asking for batches does this too."""
 
     @property
     def needs_python(self) -> bool:
         """Whether training_dataset calls back into this process."""
         return True
-
-
-NOISE = 16
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:
@@ -87,19 +90,20 @@ class Source:
     class_names: tuple[str, ...]
     channels: int
     splits: Mapping[str, Split]
-    changes: str = ""
+    changes: str = ""  # one line on how the data differs from what an existing run last saw
+    make_manifest: Callable[[], Manifest] | None = None
 
-    @property
-    def manifest(self) -> Manifest:
-        """This data as the run should store it, earlier records included."""
-        return Manifest()
+    @functools.cached_property
+    def manifest(self) -> Manifest | None:
+        """What the run should store, earlier records included. None for generated data."""
+        return self.make_manifest() if self.make_manifest else None
 
     @property
     def needs_python(self) -> bool:
         return self.splits["train"].needs_python
 
     def check(self) -> None:
-        """The cheap checks of all that a training run will read."""
+        """Runs the cheap checks on the splits that training reads."""
         for name in ("train", "val"):
             if name in self.splits:
                 self.splits[name].check()
@@ -115,6 +119,10 @@ class Examples(abc.ABC):
     def name(self, index: int) -> str:
         """Where the user finds this example: its file, and the tile or slice in it."""
 
+    def file(self, index: int) -> str:
+        """The name without the tile or slice."""
+        return self.name(index)
+
     @abc.abstractmethod
     def image(self, index: int) -> np.ndarray:
         """uint8 [height, width, channels], upright and at its own size."""
@@ -124,7 +132,7 @@ class Examples(abc.ABC):
         """A class id, or an int16 mask of the image's size with IGNORED."""
 
     def check(self) -> None:  # noqa: B027
-        """Refuses the faults that are cheap to find and that the reader has left until now."""
+        """Raises on the faults that are cheap to find and that listing did not show."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ from PIL import Image
 
 from nlnet.data import Shard, explained_errors, open_evaluation, open_source, read_catalog
 from nlnet.data.decoding.images import read_image
+from nlnet.data.preprocess import Preprocess
 from nlnet.data.readers import classes
-from nlnet.data.views import evaluation_view
 from nlnet.errors import UserError
 from tests.data.helpers import configure, encoded, flat, photo, scored, take, turned, write
 
@@ -94,7 +94,7 @@ def test_odd_files_give_the_clean_picture_in_training_and_evaluation(tmp_path):
     config = configure(path=tmp_path, val_fraction=0.0, eval_crop=0.875)
     source = open_source(config)
     assert source.needs_python
-    views = [evaluation_view(read_image(path)[None], config)[0] for path in paths]
+    views = [Preprocess.from_config(config).array(read_image(path)) for path in paths]
     np.testing.assert_array_equal([image for image, _ in scored(source.splits["train"])], views)
     (batch,) = take(source.splits["train"], 1)
     np.testing.assert_array_equal(batch["image"][np.argsort(batch["label"])], views)

@@ -1,12 +1,10 @@
 import os
 
 import pytest
-from etils import epath
 
-from nlnet.data.decoding import images as decoding
-from nlnet.data.readers import listing
 from nlnet.data.readers.listing import find_splits, list_folders, list_images
 from nlnet.errors import UserError
+from tests import buckets
 from tests.data.helpers import flat, write
 
 IMAGES = ["a/A.JPG", "a/deep/er/é (1) [x].png", "a/no_suffix", "b/empty.jpeg", "b/phone.heic"]
@@ -28,14 +26,18 @@ def test_every_image_counts_and_clutter_does_not(tree):
 
 
 def test_a_bucket_gives_the_same(tree, monkeypatch):
-    def local(path):
-        return str(path).replace("gs://bucket", str(tree))
+    buckets.mount(monkeypatch, "fsspec")
+    root = f"{buckets.PREFIX}{tree}"
+    assert list_images(root) == [f"{root}/{name}" for name in IMAGES]
+    assert list_folders(root) == {"a": f"{root}/a", "b": f"{root}/b"}
 
-    real = epath.Path
-    monkeypatch.setattr(epath, "Path", lambda path: real(local(path)))
-    assert listing.list_images("gs://bucket") == [f"gs://bucket/{name}" for name in IMAGES]
-    assert list_folders("gs://bucket") == {"a": "gs://bucket/a", "b": "gs://bucket/b"}
-    assert decoding.read_image("gs://bucket/a/A.JPG").shape == (8, 8, 3)
+
+def test_pipes_are_no_images_but_broken_links_are_reported(tmp_path):
+    os.mkfifo(tmp_path / "cam.jpg")
+    os.mkfifo(tmp_path / "no_suffix")
+    os.symlink("cam.jpg", tmp_path / "linked.jpg")
+    os.symlink("nowhere", tmp_path / "broken.jpg")
+    assert list_images(tmp_path) == [str(tmp_path / "broken.jpg")]
 
 
 def test_links_are_followed_but_not_in_circles_or_into_other_classes(tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nlnet.data.loaders.sampling import Sampler
-from nlnet.data.readers.splitting import is_held_out
+from nlnet.data.splitting import is_held_out
 
 
 @given(st.integers(0, 2**31 - 1), st.integers(0, 10**9), st.integers(1, 3000))

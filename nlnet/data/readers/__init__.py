@@ -1,1 +1,4 @@
-"""One reader for each layout or file format."""
+"""One reader for each layout or file format. Each defines a `Reader` that returns a `Table`.
+
+`classes`, `listing`, `npz` and `pairing` are helpers that the readers share.
+"""

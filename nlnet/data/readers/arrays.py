@@ -1,186 +1,232 @@
 """Images with labels or masks in an .npz file."""
 
-import copy
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from nlnet.config import Config
-from nlnet.data.decoding import masks
-from nlnet.data.decoding.images import check_size, to_8_bits
-from nlnet.data.readers import classes
+from nlnet.data.decoding.images import check_size
+from nlnet.data.decoding.masks import listed
+from nlnet.data.manifest import hash_bytes
+from nlnet.data.preprocess import to_8_bits
+from nlnet.data.readers import classes, listing
 from nlnet.data.readers.npz import Archive
-from nlnet.data.readers.splitting import is_held_out
-from nlnet.data.source import Catalog, Examples
+from nlnet.data.source import Examples
+from nlnet.data.tables.base import UNKNOWN_CLASS, MaskOptions, Reader, ReadOptions, Row, Table
 from nlnet.errors import UserError
 
 MAX_CHANNELS = 256
 
 
-class ArrayExamples(Examples):
-    """Rows of an array of images and of one of targets."""
+class _Arrays:
+    """An array of images and the array of their targets. Values are loaded when first needed."""
 
-    def __init__(self, archive: Archive, keys: tuple[str, str], config: Config) -> None:
-        self._archive, self._config = archive, config
-        self._images_key, self._targets_key = keys
-        self._has_masks = config.task == "segmentation"
-        count, self.shape = _image_shape(archive, self._images_key)
-        self._check_targets_shape(count)
-        self._rows = np.arange(count)
-        self._ids = np.arange(0)
-
-    def view(
-        self, ids: Sequence[int], rows: Any = slice(None), channels: int = 0
-    ) -> "ArrayExamples":
-        """Some of the rows, with the class that each stored id stands for."""
-        part = copy.copy(self)
-        part._ids, part._rows = np.array(ids, np.int32), self._rows[rows]
-        if channels and self.shape[-1] not in (1, channels):
+    def __init__(self, archive: Archive, keys: tuple[str, str], masks: MaskOptions | None) -> None:
+        self.archive, self.masks = archive, masks
+        self.images_key, self.targets_key = keys
+        self.count, self.shape = _image_shape(archive, self.images_key)
+        shape, dtype = archive.header(self.targets_key)
+        wanted = (self.count, *self.shape[:2]) if masks else (self.count,)
+        last_axes = [(), (1,), (3,)] if masks else [(), (1,)]
+        if dtype.kind not in "buif" or shape not in [wanted + last for last in last_axes]:
             raise UserError(
-                f"{self._archive.where(self._images_key)} has {self.shape[-1]} channels, but the "
-                f"network takes {channels}."
+                f"{archive.where(self.targets_key)} is {dtype} of shape {shape}, but "
+                f"{self.images_key} needs class ids of shape {wanted}."
             )
-        part.shape = (*self.shape[:2], channels or self.shape[-1])
-        return part
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        labels = self.archive[self.targets_key].reshape(-1)
+        wrong = labels[~((labels >= 0) & (labels < 2**31) & (labels == np.rint(labels)))]
+        if wrong.size:
+            raise UserError(
+                f"{self.archive.where(self.targets_key)} holds {wrong[0]}, but labels are whole "
+                "numbers from 0."
+            )
+        return labels.astype(np.int32)
+
+    def pixels(self, rows: np.ndarray, channels: int) -> np.ndarray:
+        pixels = self.archive[self.images_key][rows].reshape(len(rows), *self.shape)
+        pixels = to_8_bits(pixels, self.archive.where(self.images_key))
+        return pixels if self.shape[-1] == channels else pixels.repeat(channels, -1)
+
+    def mask(self, row: int) -> tuple[str, np.ndarray]:
+        """A mask's name and stored values."""
+        return self.archive.where(f"{self.targets_key}[{row}]"), self.archive[self.targets_key][row]
+
+    def fingerprint(self, row: int) -> int:
+        pixels = self.archive[self.images_key][row]
+        # Hash the 8-bit picture, so that saving the array as floats changes nothing.
+        with contextlib.suppress(UserError):
+            pixels = to_8_bits(pixels, self.images_key)
+        return hash_bytes([pixels.tobytes()])
+
+    def check(self) -> None:
+        images = self.archive[self.images_key]
+        to_8_bits(np.array([images.min(), images.max()]), self.archive.where(self.images_key))
+        if self.masks:
+            self.masks.check_foreground(map(self.mask, range(self.count)))
+
+
+class ArrayTable(Table):
+    """Rows whose `image` is a pair of an `_Arrays` and an index into it."""
+
+    has_file_names = False
+
+    def __init__(
+        self, arrays: Mapping[str, _Arrays], class_names: tuple[str, ...], ids: list[int]
+    ) -> None:
+        """`ids` gives the class id for each id that the file stores."""
+        self._ids = np.array(ids, np.int32)
+        super().__init__({split: self._rows(each) for split, each in arrays.items()}, class_names)
+
+    def _rows(self, arrays: _Arrays) -> list[Row]:
+        labels = np.zeros(arrays.count, np.int32)
+        if not arrays.masks:
+            labels = np.append(self._ids, UNKNOWN_CLASS)[arrays.labels.clip(max=len(self._ids))]
+        return [Row((arrays, row), label, str(row)) for row, label in enumerate(labels.tolist())]
+
+    def labels(self) -> np.ndarray:
+        return np.fromiter((row.target for row in self.rows), np.int32)
+
+    def fingerprints(self, indices: np.ndarray) -> np.ndarray:
+        places = (self.rows[index].image for index in indices.tolist())
+        return np.fromiter((arrays.fingerprint(row) for arrays, row in places), np.uint64)
+
+    def count_channels(self, indices: np.ndarray) -> int:
+        return self.rows[indices[0]].image[0].shape[-1] if len(indices) else 3
+
+    def examples(
+        self, indices: Mapping[str, np.ndarray], labels: np.ndarray, channels: int
+    ) -> dict[str, Examples]:
+        return {
+            split: ArrayExamples(
+                [self.rows[i].image for i in rows], labels[rows], channels, self._ids
+            )
+            for split, rows in indices.items()
+        }
+
+
+class ArrayExamples(Examples):
+    """Rows of arrays. They come from several only if rows were moved after a run began."""
+
+    def __init__(
+        self, places: list[tuple[_Arrays, int]], labels: np.ndarray, channels: int, ids: np.ndarray
+    ) -> None:
+        self._arrays = list(dict.fromkeys(arrays for arrays, _ in places))
+        self._array_of = np.array([self._arrays.index(arrays) for arrays, _ in places])
+        self._rows = np.array([row for _, row in places])
+        self._labels, self._ids = labels, ids
+        self._keeps_ids = np.array_equal(ids, np.arange(len(ids)))
+        for arrays in self._arrays:
+            if arrays.shape[-1] not in (1, channels):
+                raise UserError(
+                    f"{arrays.archive.where(arrays.images_key)} has {arrays.shape[-1]} channels, "
+                    f"but the network takes {channels}."
+                )
+        sizes = {arrays.shape[:2] for arrays in self._arrays}
+        self.shape = (*(sizes.pop() if len(sizes) == 1 else (0, 0)), channels)  # 0: sizes differ
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def name(self, index: int) -> str:
-        return self._archive.where(f"{self._images_key}[{self._rows[index]}]")
+        arrays = self._arrays[self._array_of[index]]
+        return arrays.archive.where(f"{arrays.images_key}[{self._rows[index]}]")
 
     def image(self, index: int) -> np.ndarray:
-        return self._pixels(self._rows[index : index + 1])[0]
+        arrays = self._arrays[self._array_of[index]]
+        return arrays.pixels(self._rows[[index]], self.shape[-1])[0]
 
     def target(self, index: int) -> Any:
-        row = self._rows[index]
-        if not self._has_masks:
-            return int(self._ids[self.labels[row]])
-        ids = masks.to_ids(self._stored(row), self._config, len(self._ids), self._mask_name(row))
+        arrays = self._arrays[self._array_of[index]]
+        if not arrays.masks:
+            return int(self._labels[index])
+        name, stored = arrays.mask(self._rows[index])
+        ids = arrays.masks.to_ids(stored, len(self._ids), name)
         return ids if self._keeps_ids else np.where(ids < 0, ids, self._ids[ids]).astype(np.int16)
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Many images with their labels at once."""
-        rows = self._rows[indices]
-        return self._pixels(rows), self._ids[self.labels[rows]]
+        """Many images of one size at once, with their labels."""
+        images = np.empty((len(indices), *self.shape), np.uint8)
+        for number in np.unique(self._array_of[indices]):
+            mine = self._array_of[indices] == number
+            images[mine] = self._arrays[number].pixels(self._rows[indices[mine]], self.shape[-1])
+        return images, self._labels[indices]
 
     def check(self) -> None:
-        images = self._archive[self._images_key]
-        to_8_bits(np.array([images.min(), images.max()]), self._archive.where(self._images_key))
-        if self._has_masks:
-            stored = enumerate(self._archive[self._targets_key])
-            masks.check_foreground(((self._mask_name(n), mask) for n, mask in stored), self._config)
+        for arrays in self._arrays:
+            arrays.check()
+        if self._arrays[0].masks:
             for index in range(len(self)):
                 self.target(index)
 
-    @functools.cached_property
-    def labels(self) -> np.ndarray:
-        """The stored class ids of all rows."""
-        labels = self._archive[self._targets_key].reshape(-1)
-        if (
-            wrong := labels[~((labels >= 0) & (labels < 2**31) & (labels == np.rint(labels)))]
-        ).size:
-            raise UserError(
-                f"{self._archive.where(self._targets_key)} holds {wrong[0]}, but labels are whole "
-                "numbers from 0."
-            )
-        return labels.astype(np.int32)
 
-    @functools.cached_property
-    def _keeps_ids(self) -> bool:
-        return np.array_equal(self._ids, np.arange(len(self._ids)))
-
-    def _pixels(self, rows: np.ndarray) -> np.ndarray:
-        pixels = self._archive[self._images_key][rows].reshape(len(rows), *self.shape[:2], -1)
-        pixels = to_8_bits(pixels, self._archive.where(self._images_key))
-        return pixels if pixels.shape[1:] == self.shape else pixels.repeat(self.shape[-1], -1)
-
-    def _stored(self, row: int) -> np.ndarray:
-        return self._archive[self._targets_key][row]
-
-    def _mask_name(self, row: int) -> str:
-        return self._archive.where(f"{self._targets_key}[{row}]")
-
-    def _check_targets_shape(self, count: int) -> None:
-        shape, dtype = self._archive.header(self._targets_key)
-        wanted = (count, *self.shape[:2]) if self._has_masks else (count,)
-        last_axes = [(), (1,), (3,)] if self._has_masks else [(), (1,)]
-        if dtype.kind not in "buif" or shape not in [wanted + last for last in last_axes]:
-            raise UserError(
-                f"{self._archive.where(self._targets_key)} is {dtype} of shape {shape}, but "
-                f"{self._images_key} needs class ids of shape {wanted}."
-            )
-
-
-def read_catalog(config: Config) -> Catalog:
-    archive = Archive(config.data.path)
-    found = _find_splits(archive, config)
-    if "" in found:
-        found.setdefault("train", found.pop(""))
-    if "train" not in found:
-        raise _no_arrays(archive, config, "train_")
-    train = found["train"]
-    names = _class_names(archive, config, found)
-    channels, ids = train.shape[-1], range(len(names))
-    splits = {split: examples.view(ids, channels=channels) for split, examples in found.items()}
-    if "val" not in splits:
-        fraction = config.data.val_fraction
-        held_out = np.array([is_held_out(str(row), fraction) for row in range(len(train))], bool)
-        splits |= {"train": train.view(ids, ~held_out), "val": train.view(ids, held_out)}
-    if not splits["train"]:
-        raise UserError(
-            f"{archive.path} leaves no example to train on. Add some, or lower data.val_fraction."
-        )
-    return Catalog(names, channels, {split: each for split, each in splits.items() if each})
-
-
-def read_unsplit(
-    config: Config, path: str, class_names: tuple[str, ...], channels: int
-) -> Examples:
+def read(path: str, options: ReadOptions) -> ArrayTable:
     archive = Archive(path)
-    examples = _find_splits(archive, config).get("")
-    if not examples:
-        raise _no_arrays(archive, config, "")
-    names = _stored_names(archive)
-    if not names and config.task == "classification":
-        # Folders named 0 to 10 are sorted as text, so there an id is not its name.
-        numbers = tuple(str(id_) for id_ in range(len(class_names)))
-        names = numbers if set(numbers) == set(class_names) else ()
-    ids = classes.ids_by_name(names or class_names, class_names, path)
-    if config.task == "classification":
-        _check_labels([examples], len(ids), path)
-    return examples.view(ids, channels=channels)
+    found, stored_names = _find_arrays(archive, options), _stored_names(archive)
+    if options.masks:
+        return ArrayTable(found, *_mask_classes(path, stored_names, options))
+    return ArrayTable(found, *_label_classes(path, stored_names, options, found))
 
 
-def _targets_word(config: Config) -> str:
-    return "masks" if config.task == "segmentation" else "labels"
+def _mask_classes(
+    path: str, stored_names: tuple[str, ...], options: ReadOptions
+) -> tuple[tuple[str, ...], list[int]]:
+    """The class names, and the class id for each stored id."""
+    assert options.masks
+    if options.unsplit:
+        names = options.class_names
+        return names, classes.ids_by_name(stored_names or names, names, path)
+    own = options.masks.class_names(stored_names)
+    if not (names := options.class_names or own):
+        raise UserError(f"Set data.num_classes, or add class_names to {path}.")
+    # Classes that were renamed since the run began keep their ids.
+    return names, classes.ids_by_name(own if set(own) == set(names) else names, names, path)
 
 
-def _find_splits(archive: Archive, config: Config) -> dict[str, ArrayExamples]:
-    """By split, with "" for the unsplit form."""
-    word = _targets_word(config)
-    candidates = [("", ("images", word))]
-    for split in ("train", "val", "test"):
-        candidates.append((split, (f"{split}_images", f"{split}_{word}")))
-        candidates.append((split, (f"x_{split}", f"y_{split}")))
+def _label_classes(
+    path: str, stored_names: tuple[str, ...], options: ReadOptions, found: dict[str, _Arrays]
+) -> tuple[tuple[str, ...], list[int]]:
+    """The class names, and the class id for each stored id."""
+    names = options.class_names or stored_names
+    count = len(names) or int(found["train"].labels.max(initial=0)) + 1
+    classes.check_count(count, path)
+    numbers = tuple(map(str, range(count)))
+    names = names or numbers
+    # Folders named 0 to 10 are sorted as text, so a run's id need not equal its name.
+    stored_names = stored_names or (numbers if set(numbers) == set(names) else names)
+    ids = classes.ids_by_name(stored_names, names, path, allow_unknown=options.resuming)
+    largest = max(arrays.labels.max(initial=0) for arrays in found.values())
+    if largest >= len(ids) and not options.resuming:
+        raise UserError(
+            f"{path} holds the label {largest}, but the {len(ids)} classes have the ids 0 to "
+            f"{len(ids) - 1}. They come from class_names, or else from the training labels."
+        )
+    return names, ids
+
+
+def _find_arrays(archive: Archive, options: ReadOptions) -> dict[str, _Arrays]:
+    word = "masks" if options.masks else "labels"
+    candidates = [("train", "images", word)]
+    for split in () if options.unsplit else ("train", "val", "test"):
+        candidates.append((split, f"{split}_images", f"{split}_{word}"))
+        candidates.append((split, f"x_{split}", f"y_{split}"))
     found = {}
-    for split, (images, targets) in candidates:
+    for split, images, targets in candidates:
         if images in archive and targets in archive:
-            found[split] = ArrayExamples(archive, (images, targets), config)
-        elif images in archive and split != "test":  # Test images may come without their truth.
+            found[split] = _Arrays(archive, (images, targets), options.masks)
+        elif images in archive and split != "test":  # Test images may come without targets.
             raise UserError(f"{archive.path} has {images} but no {targets}.")
+    if "train" not in found and not (found and options.resuming):
+        either = "" if options.unsplit else f", or train_images and train_{word}"
+        raise UserError(
+            f"{archive.path} needs examples in arrays named images and {word}{either}. "
+            f"It has: {listed(archive.keys()) or 'none'}."
+        )
     return found
-
-
-def _no_arrays(archive: Archive, config: Config, prefix: str) -> UserError:
-    word = _targets_word(config)
-    either = f", or {prefix}images and {prefix}{word}" if prefix else ""
-    return UserError(
-        f"{archive.path} needs examples in arrays named images and {word}{either}. "
-        f"It has: {masks.listed(archive.keys()) or 'none'}."
-    )
 
 
 def _image_shape(archive: Archive, key: str) -> tuple[int, tuple[int, ...]]:
@@ -213,23 +259,4 @@ def _stored_names(archive: Archive) -> tuple[str, ...]:
     return names
 
 
-def _class_names(
-    archive: Archive, config: Config, splits: dict[str, ArrayExamples]
-) -> tuple[str, ...]:
-    names = _stored_names(archive)
-    if config.task == "segmentation":
-        if not (names := masks.class_names(config, names)):
-            raise UserError(f"Set data.num_classes, or add class_names to {archive.path}.")
-        return names
-    count = len(names) or int(splits["train"].labels.max(initial=0)) + 1
-    classes.check_count(count, archive.path)
-    _check_labels(list(splits.values()), count, archive.path)
-    return names or tuple(str(id_) for id_ in range(count))
-
-
-def _check_labels(splits: list[ArrayExamples], count: int, path: str) -> None:
-    if (largest := max(each.labels.max(initial=0) for each in splits)) >= count:
-        raise UserError(
-            f"{path} holds the label {largest}, but the {count} classes have the ids 0 to "
-            f"{count - 1}. They come from class_names, or else from the training labels."
-        )
+READER = Reader(read, accepts=lambda path: not listing.is_folder(path))

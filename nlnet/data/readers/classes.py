@@ -1,9 +1,10 @@
 """Rules for the classes of a classification set, whatever it is read from."""
 
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
+from nlnet.data.fingerprints import normalize_name
 from nlnet.data.source import MAX_CLASSES
+from nlnet.data.tables.base import UNKNOWN_CLASS
 from nlnet.errors import UserError
 
 
@@ -14,19 +15,18 @@ def check_count(count: int, where: str) -> None:
         )
 
 
-def same_everywhere(name: str) -> str:
-    """macOS stores accents decomposed, and other systems do not."""
-    return unicodedata.normalize("NFC", name)
-
-
-def ids_by_name(names: Iterable[str], known: Sequence[str], where: str) -> list[int]:
-    """The id that each of these names has in training."""
-    ids = {same_everywhere(name): id_ for id_, name in enumerate(known)}
-    try:
-        return [ids[same_everywhere(name)] for name in names]
-    except KeyError as error:
-        examples = ", ".join(known[:5]) + (", ..." if len(known) > 5 else "")
-        raise UserError(
-            f"{where} has the class {error.args[0]!r}, which is not among those of the training "
-            f"data ({examples}). Rename or remove it."
-        ) from None
+def ids_by_name(
+    names: Iterable[str], known: tuple[str, ...], where: str, allow_unknown: bool = False
+) -> list[int]:
+    """Each name's index in `known`. Other names are refused, or else get UNKNOWN_CLASS."""
+    table = {normalize_name(name): id_ for id_, name in enumerate(known)}
+    ids = []
+    for name in names:
+        ids.append(table.get(normalize_name(name), UNKNOWN_CLASS))
+        if ids[-1] == UNKNOWN_CLASS and not allow_unknown:
+            examples = ", ".join(known[:5]) + (", ..." if len(known) > 5 else "")
+            raise UserError(
+                f"{where} has the class {name!r}, which is not among those of the training "
+                f"data ({examples}). Rename or remove it."
+            )
+    return ids

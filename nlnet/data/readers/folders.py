@@ -1,123 +1,67 @@
 """Images in class folders: {train,val,test}/<class>/* or <class>/*."""
 
-import functools
 import os
-from collections.abc import Callable
+import sys
 
-import numpy as np
-
-from nlnet.config import Config
-from nlnet.data.decoding.images import count_channels, read_image
-from nlnet.data.decoding.inspection import ImageInfo, inspect_all
+from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers import classes, listing
-from nlnet.data.readers.splitting import is_held_out
-from nlnet.data.source import Catalog, Examples
+from nlnet.data.tables.base import UNKNOWN_CLASS, Reader, ReadOptions, Row
+from nlnet.data.tables.labels import FileExamples, LabelTable  # noqa: F401
 from nlnet.errors import UserError
 
 _LAYOUT = "Put each class's images in a folder of its own"
 
 
-class FileExamples(Examples):
-    """The images of some class folders, listed when they are first needed."""
-
-    def __init__(
-        self, folders: dict[str, int], channels: int, keep: Callable[[str], bool] | None = None
-    ) -> None:
-        """`folders` gives each one's label; `keep` chooses among keys such as "cat/1.jpg"."""
-        self._folders, self._channels, self._keep = folders, channels, keep
-
-    @functools.cached_property
-    def _listed(self) -> tuple[list[str], np.ndarray]:
-        paths, counts = list[str](), []
-        for folder in self._folders:
-            found = listing.list_images(folder)
-            if self._keep:
-                start = len(folder) - len(os.path.basename(folder))
-                found = [path for path in found if self._keep(path[start:].replace(os.sep, "/"))]
-            paths += found
-            counts.append(len(found))
-        return paths, np.repeat(np.array(list(self._folders.values()), np.int32), counts)
-
-    @property
-    def paths(self) -> list[str]:
-        return self._listed[0]
-
-    @property
-    def labels(self) -> np.ndarray:
-        return self._listed[1]
-
-    @functools.cached_property
-    def infos(self) -> list[ImageInfo]:
-        return inspect_all(self.paths)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def name(self, index: int) -> str:
-        return self.paths[index]
-
-    def image(self, index: int) -> np.ndarray:
-        return read_image(self.paths[index], self._channels)
-
-    def target(self, index: int) -> int:
-        return int(self.labels[index])
-
-    def check(self) -> None:
-        _ = self.infos
-
-
-def read_catalog(config: Config) -> Catalog:
-    path, fraction = config.data.path, config.data.val_fraction
-    split_folders = _split_folders(path) or {"train": path}
-    found = _class_folders(split_folders["train"])
-    if not found:
-        raise UserError(f"There are no training images in {split_folders['train']}. {_LAYOUT}.")
-    classes.check_count(len(found), split_folders["train"])
-    names = tuple(sorted({classes.same_everywhere(name) for name in found}))
-    channels = count_channels(listing.some_images(next(iter(found.values())), 30))
-
-    splits: dict[str, Examples] = {}
-    for split, folder in split_folders.items():
-        if split == "test" and not _holds_classes(folder):
-            continue  # Test images may come without their truth.
-        if present := found if split == "train" else _class_folders(folder):
-            splits[split] = FileExamples(_labelled(present, names, folder), channels)
-    if "val" not in split_folders:
-        labelled = _labelled(found, names, path)
-        train = FileExamples(labelled, channels, lambda key: not is_held_out(key, fraction))
-        val = FileExamples(labelled, channels, lambda key: is_held_out(key, fraction))
-        if not train:
-            raise UserError(
-                f"Every image in {path} is held out for validation, so none is left to train on. "
-                "Add more, or lower data.val_fraction."
-            )
-        splits |= {"train": train, "val": val} if val else {"train": train}
-    return Catalog(names, channels, splits)
-
-
-def read_unsplit(
-    config: Config, path: str, class_names: tuple[str, ...], channels: int
-) -> Examples:
-    if split_folders := _split_folders(path):
-        example = split_folders.get("val", split_folders["train"])
+def read(path: str, options: ReadOptions) -> LabelTable:
+    if options.resuming:
+        return _read_again(path, options.class_names)
+    folders = _split_folders(path)
+    if folders and "train" not in folders:
+        raise UserError(f"{path} has a {' and a '.join(folders)} folder, but none named train.")
+    if folders and options.unsplit:
+        example = folders.get("val", folders["train"])
         raise UserError(f"{path} holds splits. Give one of them, such as {example}.")
-    if not (found := _class_folders(path)):
-        raise UserError(f"There are no images in {path}. {_LAYOUT}.")
-    return FileExamples(_labelled(found, class_names, path), channels)
+    folders = folders or {"train": path}
+    found = {split: _class_folders(folder) for split, folder in folders.items()}
+    if not found["train"]:
+        kind = "images" if options.unsplit else "training images"
+        raise UserError(f"There are no {kind} in {folders['train']}. {_LAYOUT}.")
+    names = options.class_names
+    if not names:
+        classes.check_count(len(found["train"]), folders["train"])
+        names = tuple(sorted(set(map(normalize_name, found["train"]))))
+    return LabelTable({split: _rows(folders[split], found[split], names) for split in found}, names)
+
+
+def _read_again(path: str, names: tuple[str, ...]) -> LabelTable:
+    """Lists a run's own data. Misplaced files are no fault, as the run may recognise them."""
+    folders, inside = _split_folders(path), listing.list_folders(path)
+    classes_inside = {at for name, at in inside.items() if normalize_name(name) in names}
+    if classes_inside - set(folders.values()) and folders.get("train") in (None, *classes_inside):
+        # The class folders are at the top, so one named like a split is still a class.
+        folders = {split: at for split, at in folders.items() if at not in classes_inside}
+    splits = {}
+    for split, folder in ({"train": path} | folders).items():
+        found = listing.list_folders(folder).items()
+        found_classes = {name: at for name, at in found if at not in folders.values()}
+        splits[split] = _rows(folder, found_classes, names, allow_unknown=True)
+        strays = listing.list_images(folder, deep=False)
+        splits[split] += [_row(folder, image, UNKNOWN_CLASS) for image in strays]
+    return LabelTable(splits, names)
 
 
 def _split_folders(path: str) -> dict[str, str]:
-    """Empty for the unsplit form, where classes too may be called "train" or "valid"."""
+    """Empty for the unsplit form, where a class may also be called "train" or "valid"."""
     splits = listing.find_splits(path)
     others = set(listing.list_folders(path).values()) - set(splits.values())
-    if not any(map(_holds_classes, splits.values())) and any(map(listing.any_image, others)):
+    if not any(map(_has_classes, splits.values())) and any(map(listing.any_image, others)):
         return {}
-    if splits and "train" not in splits:
-        raise UserError(f"{path} has a {' and a '.join(splits)} folder, but none named train.")
+    if "test" in splits and not _has_classes(splits["test"]):
+        del splits["test"]  # Test images may come without labels.
     return splits
 
 
-def _holds_classes(folder: str) -> bool:
+def _has_classes(folder: str) -> bool:
     return any(map(listing.any_image, listing.list_folders(folder).values()))
 
 
@@ -128,5 +72,20 @@ def _class_folders(folder: str) -> dict[str, str]:
     return {name: path for name, path in inner.items() if listing.any_image(path)}
 
 
-def _labelled(found: dict[str, str], names: tuple[str, ...], where: str) -> dict[str, int]:
-    return dict(zip(found.values(), classes.ids_by_name(found, names, where), strict=True))
+def _rows(
+    root: str, class_folders: dict[str, str], names: tuple[str, ...], allow_unknown: bool = False
+) -> list[Row]:
+    ids = classes.ids_by_name(class_folders, names, root, allow_unknown)
+    return [
+        _row(root, image, label)
+        for folder, label in zip(class_folders.values(), ids, strict=True)
+        for image in listing.list_images(folder)
+    ]
+
+
+def _row(root: str, image: str, label: int) -> Row:
+    name, suffix = os.path.splitext(image[len(root) :].lstrip("/"))
+    return Row(image, label, name, sys.intern(suffix))
+
+
+READER = Reader(read, accepts=listing.is_folder)

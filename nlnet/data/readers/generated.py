@@ -4,18 +4,17 @@ import itertools
 
 import numpy as np
 
-from nlnet.config import Config
-from nlnet.data.decoding import masks
 from nlnet.data.source import Catalog, Examples
+from nlnet.data.tables.base import ReadOptions
 
-_SMALLEST = 32  # The patterns need this many pixels; smaller images are resized from it.
+_MIN_SIZE = 32  # The patterns need this many pixels; smaller images are resized from it.
 
 
 class _Generated(Examples):
     class_names: tuple[str, ...]
 
     def __init__(self, split: str, count: int, size: int) -> None:
-        self._split, self._count, self._size = split, count, max(size, _SMALLEST)
+        self._split, self._count, self._size = split, count, max(size, _MIN_SIZE)
 
     def __len__(self) -> int:
         return self._count
@@ -28,7 +27,7 @@ class _Generated(Examples):
 
 
 class Textures(_Generated):
-    """Noisy patterns whose colours, contrast, period and phase say nothing of the class."""
+    """Noisy patterns whose colours, contrast, period and phase are independent of the class."""
 
     class_names = ("blobs", "checks", "columns", "diagonals", "grain", "rows")
 
@@ -63,7 +62,7 @@ class Textures(_Generated):
 
 
 class Rectangles(_Generated):
-    """Four like rectangles on noise. Only distant context tells the topmost and the leftmost."""
+    """Four similar rectangles on noise. Finding the topmost and leftmost takes distant context."""
 
     class_names = ("background", "top", "left")
 
@@ -84,7 +83,7 @@ class Rectangles(_Generated):
         return mask
 
     def _boxes(self, random: np.random.Generator) -> np.ndarray:
-        """Top, left, bottom and right. At 256 pixels, sides are 16 to 32 and each lead is 8."""
+        """Top, left, bottom and right. The topmost and leftmost boxes lead by 1/32 of the size."""
         while True:
             sides = random.integers(self._size // 16, self._size // 8 + 1, (4, 2))
             starts = random.integers(0, self._size - sides + 1)
@@ -104,10 +103,9 @@ class Rectangles(_Generated):
 GENERATED = {"textures": Textures, "rectangles": Rectangles}
 
 
-def read_catalog(config: Config) -> Catalog:
-    kind, data = GENERATED[config.data.source], config.data
-    names = kind.class_names
-    if config.task == "segmentation":
-        names = masks.class_names(config, names)
-    counts = {"train": data.examples, "val": max(data.examples // 4, 1)}
-    return Catalog(names, 3, {name: kind(name, n, data.image_size) for name, n in counts.items()})
+def read(name: str, examples: int, size: int, options: ReadOptions) -> Catalog:
+    """A generated set needs no table, since its splits cannot change."""
+    kind = GENERATED[name]
+    names = options.masks.class_names(kind.class_names) if options.masks else kind.class_names
+    counts = {"train": examples, "val": max(examples // 4, 1)}
+    return Catalog(names, 3, {split: kind(split, count, size) for split, count in counts.items()})

@@ -1,24 +1,21 @@
 """Finds images and split folders among clutter, on a disk or in a bucket.
 
-Paths are plain strings, which are ten times as quick as Path objects for a million files.
+Paths are plain strings, which are ten times faster than Path objects for a million files.
 """
 
-import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from etils import epath
-
 from nlnet.data.decoding.images import Location, is_image
 from nlnet.errors import UserError
-from nlnet.runs.storage import is_remote
+from nlnet.runs.storage import as_path, is_remote
 
 # Includes phone formats that cannot be decoded, so that they are reported and not skipped.
 _IMAGE_SUFFIXES = frozenset(
     "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
 )
-# Not worth opening, or (overviews, thumbnails and backups) a copy of the image beside them.
+# Either not images, or copies of the image beside them: overviews, thumbnails and backups.
 _SIDECAR_SUFFIXES = frozenset("bak csv db json md msk ovr tfw thm txt xml xmp".split())  # noqa: SIM905
 _CLUTTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 _SPLIT_OF_FOLDER = {
@@ -32,18 +29,19 @@ _SPLIT_OF_FOLDER = {
 }
 
 
-def list_images(folder: Location) -> list[str]:
-    """Every image at any depth, sorted. Each path begins with `folder` as it was given."""
-    return sorted(_images(existing_folder(folder)))
+def list_images(folder: Location, deep: bool = True) -> list[str]:
+    """Every image, sorted. Each path begins with `folder` as it was given."""
+    return sorted(_images(existing_folder(folder), deep))
+
+
+def list_files(folder: str, suffixes: tuple[str, ...]) -> list[str]:
+    """The files with these suffixes directly inside, sorted."""
+    return sorted(path for name, path in _files(folder, deep=False) if name.endswith(suffixes))
 
 
 def any_image(folder: str, deep: bool = True) -> str | None:
-    """The first image that turns up, at any depth or else directly inside."""
+    """The first image found, at any depth or, without `deep`, directly inside."""
     return next(_images(folder, deep), None)
-
-
-def some_images(folder: str, count: int) -> list[str]:
-    return list(itertools.islice(_images(folder), count))
 
 
 def list_folders(folder: Location) -> dict[str, str]:
@@ -51,10 +49,10 @@ def list_folders(folder: Location) -> dict[str, str]:
     folder = existing_folder(folder)
     try:
         if is_remote(folder):
-            names = [name.rstrip("/") for name in next(epath.Path(folder).walk())[1]]
+            names = next(as_path(folder).walk())[1]
         else:
             above = _self_and_parents(folder)
-            entries = [entry for entry in os.scandir(folder) if _is_folder(entry)]
+            entries = [entry for entry in os.scandir(folder) if _leads_to_folder(entry)]
             names = [entry.name for entry in entries if os.path.realpath(entry) not in above]
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error}") from error
@@ -75,9 +73,13 @@ def find_splits(folder: Location) -> dict[str, str]:
 
 def existing_folder(folder: Location) -> str:
     path = os.fspath(folder)
-    if not path or not epath.Path(path).is_dir():
+    if not path or not is_folder(path):
         raise UserError(f"There is no folder {path!r}. Check the path.")
     return path
+
+
+def is_folder(path: str) -> bool:
+    return as_path(path).is_dir() if is_remote(path) else os.path.isdir(path)
 
 
 def is_clutter(name: str) -> bool:
@@ -85,20 +87,25 @@ def is_clutter(name: str) -> bool:
 
 
 def _images(folder: str, deep: bool = True) -> Iterator[str]:
+    for name, path in _files(folder, deep):
+        suffix = name.rpartition(".")[2].lower()
+        if suffix in _IMAGE_SUFFIXES or (suffix not in _SIDECAR_SUFFIXES and is_image(path)):
+            yield path
+
+
+def _files(folder: str, deep: bool) -> Iterator[tuple[str, str]]:
+    """The name and path of each file that is not clutter."""
     walk = _walk_bucket if is_remote(folder) else _walk_disk
     try:
         for name, path in walk(folder, deep):
-            if is_clutter(name) or name.endswith("~"):
-                continue
-            suffix = name.rpartition(".")[2].lower()
-            if suffix in _IMAGE_SUFFIXES or (suffix not in _SIDECAR_SUFFIXES and is_image(path)):
-                yield path
+            if not is_clutter(name) and not name.endswith("~"):
+                yield name, path
     except OSError as error:
-        raise UserError(f"Cannot list the images in {folder}: {error}") from error
+        raise UserError(f"Cannot list the files in {folder}: {error}") from error
 
 
 def _walk_disk(top: str, deep: bool) -> Iterator[tuple[str, str]]:
-    """Each file's name and path. Follows links, but into no folder twice or that holds `top`."""
+    """Follows links, but never into a folder twice or into a parent of `top`."""
     seen = _self_and_parents(top)
     folders, links = [top], list[str]()
     while folders or links:
@@ -111,8 +118,9 @@ def _walk_disk(top: str, deep: bool) -> Iterator[tuple[str, str]]:
         inner = []
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not _is_folder(entry):
-                    yield entry.name, entry.path
+                if not _leads_to_folder(entry):
+                    if not _is_special(entry):
+                        yield entry.name, entry.path
                 elif deep and not is_clutter(entry.name):
                     inner.append(entry)
         for entry in sorted(inner, key=os.fspath):
@@ -120,14 +128,21 @@ def _walk_disk(top: str, deep: bool) -> Iterator[tuple[str, str]]:
 
 
 def _walk_bucket(top: str, deep: bool) -> Iterator[tuple[str, str]]:
-    root = epath.Path(top)
-    for folder, _, names in itertools.islice(root.walk(), None if deep else 1):
-        inside = folder.relative_to(root).parts
-        if not any(map(is_clutter, inside)):
-            yield from ((name, os.path.join(top, *inside, name)) for name in names)
+    root = as_path(top)
+    for folder, inner, names in root.walk():
+        inner[:] = [name for name in inner if deep and not is_clutter(name)]
+        inside = folder.parts[len(root.parts) :]
+        yield from ((name, os.path.join(top, *inside, name)) for name in names)
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def _is_special(entry: os.DirEntry[str]) -> bool:
+    """Pipes, sockets and devices are no files. A broken link counts, so that it is reported."""
+    if entry.is_symlink():
+        return os.path.exists(entry) and not os.path.isfile(entry)
+    return not entry.is_file()
+
+
+def _leads_to_folder(entry: os.DirEntry[str]) -> bool:
     # DirEntry.is_dir raises on a link to itself.
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 

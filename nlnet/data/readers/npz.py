@@ -10,6 +10,7 @@ import numpy as np
 
 from nlnet.data.decoding.images import open_file
 from nlnet.errors import UserError
+from nlnet.runs.storage import as_path, is_remote
 
 MAX_BYTES = 64 * 10**9
 
@@ -58,23 +59,23 @@ class Archive:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[zipfile.ZipFile]:
-        with open_file(self.path) as file:
-            try:
-                with zipfile.ZipFile(file) as archive:
-                    yield archive
-            except MemoryError as error:
-                raise UserError(f"{self.path} does not fit in memory. Use folders.") from error
-            except Exception as error:  # zipfile, zlib and NumPy each raise kinds of their own.
-                raise UserError(
-                    f"Cannot read {self.path} as an .npz file: {error}. Save it with numpy.savez."
-                ) from error
+        # In a bucket, open_file would download the whole file for each array.
+        opening = as_path(self.path).open("rb") if is_remote(self.path) else open_file(self.path)
+        try:
+            with opening as file, zipfile.ZipFile(file) as archive:
+                yield archive
+        except MemoryError as error:
+            raise UserError(f"{self.path} does not fit in memory. Use folders.") from error
+        except Exception as error:  # zipfile, zlib and NumPy each raise their own kinds.
+            raise UserError(
+                f"Cannot read {self.path} as an .npz file: {error}. Save it with numpy.savez."
+            ) from error
 
 
 def _header(archive: zipfile.ZipFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
     npy = np.lib.format
     with archive.open(name) as file:
-        is_first = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
-            file
-        )
+        is_version_1 = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+        shape, _, dtype = read(file)
     return shape, dtype

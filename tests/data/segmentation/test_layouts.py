@@ -6,9 +6,10 @@ import pytest
 
 import nlnet.config
 from nlnet.config.fields import UNETS
-from nlnet.data.readers.segmentation import read_catalog, read_unsplit
+from nlnet.data import open_evaluation, read_catalog
 from nlnet.data.source import IGNORED
 from nlnet.errors import UserError
+from tests.data.helpers import scored
 from tests.data.segmentation import downloads
 from tests.data.segmentation.downloads import config_for
 
@@ -167,7 +168,7 @@ def test_lists_may_be_saved_in_any_usual_way(tmp_path, name, write, table):
 
 
 def test_other_data_may_come_in_the_runs_layout_or_as_images_and_masks(tmp_path):
-    config, classes = config_for("covid_ct", "elsewhere"), ("a", "b", "c", "d")
+    config, classes = config_for("covid_ct", "elsewhere", image_size=8), ("a", "b", "c", "d")
     scans, pictures = downloads.write_covid_ct(tmp_path / "a"), downloads.write_own(tmp_path / "b")
-    assert len(read_unsplit(config, str(scans), classes, 1)) == 30
-    assert read_unsplit(config, str(pictures), classes, 1).image(9).shape == (12, 16, 1)
+    assert len(open_evaluation(config, str(scans), classes, 1)) == 30
+    assert scored(open_evaluation(config, str(pictures), classes, 1))[9][0].shape == (8, 8, 1)

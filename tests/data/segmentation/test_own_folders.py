@@ -5,7 +5,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from nlnet.data.readers.segmentation import read_catalog, read_unsplit
+from nlnet.data import open_evaluation, read_catalog
 from nlnet.data.source import IGNORED
 from nlnet.errors import UserError
 from tests.data.segmentation.downloads import (
@@ -175,7 +175,7 @@ def test_faults_are_refused_before_training(tmp_path, damage, cause):
     with pytest.raises(UserError, match=cause):
         read(tmp_path)
     with pytest.raises(UserError, match=cause):
-        read_unsplit(config_for("segment", ""), str(tmp_path), ("a", "b", "c"), 3)
+        open_evaluation(config_for("segment", ""), str(tmp_path), ("a", "b", "c"), 3)
 
 
 @pytest.mark.parametrize(
@@ -202,4 +202,4 @@ def test_class_names_give_the_count(tmp_path):
 
 def test_unsplit_folder_is_scored_whole(tmp_path):
     config = config_for("segment", "elsewhere", tile_size=8)
-    assert len(read_unsplit(config, str(write_own(tmp_path)), ("a", "b", "c"), 3)) == 10 * 4
+    assert len(open_evaluation(config, str(write_own(tmp_path)), ("a", "b", "c"), 3)) == 10 * 4

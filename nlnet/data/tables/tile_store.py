@@ -1,4 +1,4 @@
-"""Keeps decoded tiles and slices on disk, so that any order costs one decoding of each file."""
+"""Keeps decoded tiles and slices on disk, so that shuffling them decodes each file only once."""
 
 import os
 import tempfile
@@ -10,57 +10,56 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from nlnet.data.readers.segmentation.formats import Piece
-from nlnet.data.readers.segmentation.pairs import Pair
+from nlnet.data.tables.base import Row
+from nlnet.data.tables.mask_formats import Tile
 from nlnet.errors import UserError
 
 
 class _Entry(NamedTuple):
     shape: tuple[int, ...]
-    image_at: int
-    ids_at: int
+    image_start: int
+    ids_start: int
     end: int
 
 
-class PieceStore:
-    """One file without a name, which the system frees however the process ends.
+class TileStore:
+    """An anonymous temporary file, which the system frees however the process ends.
 
-    A pair is decoded when a piece of it is first asked for, and one pair at a time, so that memory
-    depends neither on the number of pairs nor on that of threads.
+    An image is decoded when one of its tiles is first needed. Only one is decoded at a time, so
+    memory does not grow with the number of images or threads.
     """
 
-    def __init__(self, cut: Callable[[Pair], Iterable[Piece]]) -> None:
+    def __init__(self, cut: Callable[[Row], Iterable[Tile]]) -> None:
         self._cut = cut
         self._decoding = threading.Lock()
-        self._entries: dict[str, list[_Entry] | str] = {}  # or why the pair cannot be read
+        self._entries: dict[str, list[_Entry] | str] = {}  # or an error's message
         self._folder = _scratch_folder()
         self._file: IO[bytes] = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def image(self, pair: Pair, piece: int) -> np.ndarray:
-        entry = self._entry(pair, piece)
-        return np.frombuffer(self._read(entry.image_at, entry.ids_at), np.uint8).reshape(
-            entry.shape
-        )
+    def image(self, row: Row) -> np.ndarray:
+        entry = self._entry(row)
+        content = self._read(entry.image_start, entry.ids_start)
+        return np.frombuffer(content, np.uint8).reshape(entry.shape)
 
-    def ids(self, pair: Pair, piece: int) -> np.ndarray:
-        entry = self._entry(pair, piece)
-        content = zlib.decompress(self._read(entry.ids_at, entry.end))
+    def ids(self, row: Row) -> np.ndarray:
+        entry = self._entry(row)
+        content = zlib.decompress(self._read(entry.ids_start, entry.end))
         return np.frombuffer(content, np.int16).reshape(entry.shape[:2])
 
-    def _entry(self, pair: Pair, piece: int) -> _Entry:
-        if pair.image not in self._entries:
+    def _entry(self, row: Row) -> _Entry:
+        if row.image not in self._entries:
             with self._decoding:
-                if pair.image not in self._entries:
-                    self._entries[pair.image] = self._decode(pair)
-        entries = self._entries[pair.image]
+                if row.image not in self._entries:
+                    self._entries[row.image] = self._decode(row)
+        entries = self._entries[row.image]
         if isinstance(entries, str):
             raise UserError(entries)
-        return entries[piece]
+        return entries[row.tile or 0]
 
-    def _decode(self, pair: Pair) -> list[_Entry] | str:
+    def _decode(self, row: Row) -> list[_Entry] | str:
         try:
-            return [self._append(image, ids) for image, ids in self._cut(pair)]
+            return [self._append(image, ids) for image, ids in self._cut(row)]
         except UserError as error:
             return str(error)  # The exception itself would keep the decoded sheet alive.
 
@@ -82,7 +81,7 @@ class PieceStore:
 
 
 def _scratch_folder() -> str:
-    """/tmp is the second choice, as many systems keep it in memory."""
+    """Prefers /var/tmp, since many systems keep /tmp in memory."""
     if not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK):
         return "/var/tmp"
     return tempfile.gettempdir()

@@ -1,4 +1,4 @@
-"""Reads every example once: counts its labels, and finds what is unreadable or repeated."""
+"""Reads every example once: counts its labels, and finds unreadable files and duplicates."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlnet.data.readers.segmentation.examples import file_of
 from nlnet.data.source import IGNORED, Examples
 from nlnet.errors import UserError
 from nlnet.support.threads import CORES
 
 _THREADS = min(CORES, 8)  # Each holds a decoded image.
-_PIXELS_AT_A_TIME = 1 << 20
+_CHUNK_PIXELS = 1 << 20
 _NO_DIGEST = bytes(12)
 
 
-class Reading(NamedTuple):
-    """What is kept of one example."""
+class ExampleStats(NamedTuple):
+    """Hashes and counts of one example."""
 
     image: bytes  # a digest of its pixels
     target: bytes  # a digest of its class or mask
@@ -29,27 +28,27 @@ class Reading(NamedTuple):
 class SplitStats:
     """One split's counts. It keeps 24 bytes an example."""
 
-    def __init__(self, length: int, num_classes: int, name: Callable[[int], str]) -> None:
-        self.name = name
-        self.examples = np.zeros(num_classes, np.int64)  # that show each class
+    def __init__(self, length: int, num_classes: int, file: Callable[[int], str]) -> None:
+        self.file = file  # names an example
+        self.examples = np.zeros(num_classes, np.int64)  # with each class
         self.pixels = np.zeros(num_classes + 1, np.int64)
         self.digests = np.zeros(length, [("image", "V12"), ("target", "V12")])
         self.readable = np.zeros(length, bool)
 
-    def add(self, index: int, reading: Reading) -> None:
+    def add(self, index: int, example: ExampleStats) -> None:
         self.readable[index] = True
-        self.digests[index] = reading.image, reading.target
-        if reading.pixels is None:
-            self.examples[reading.label] += 1
+        self.digests[index] = example.image, example.target
+        if example.pixels is None:
+            self.examples[example.label] += 1
         else:
-            self.examples += reading.pixels[:-1] > 0
-            self.pixels += reading.pixels
+            self.examples += example.pixels[:-1] > 0
+            self.pixels += example.pixels
 
 
-def read_all(examples: Examples, num_classes: int) -> Iterator[Reading | list[str]]:
-    """In order, each example's reading or else its faults."""
+def read_all(examples: Examples, num_classes: int) -> Iterator[ExampleStats | list[str]]:
+    """Yields each example's stats in order, or its faults if it cannot be read."""
 
-    def read(index: int) -> Reading | list[str]:
+    def read(index: int) -> ExampleStats | list[str]:
         parts, faults = [], []
         for part in (examples.image, examples.target):
             try:
@@ -62,22 +61,22 @@ def read_all(examples: Examples, num_classes: int) -> Iterator[Reading | list[st
         yield from pool.imap(read, range(len(examples)), chunksize=8)
 
 
-def measure(image: np.ndarray, target: Any, num_classes: int) -> Reading:
+def measure(image: np.ndarray, target: Any, num_classes: int) -> ExampleStats:
     if np.ndim(target) == 0:
-        return Reading(_digest(image), int(target).to_bytes(12), None, int(target))
+        return ExampleStats(_digest(image), int(target).to_bytes(12), None, int(target))
     ids, counts = target.ravel(), np.zeros(num_classes + 1, np.int64)
-    for start in range(0, ids.size, _PIXELS_AT_A_TIME):
-        counts += np.bincount(ids[start : start + _PIXELS_AT_A_TIME] - IGNORED, None, counts.size)
+    for start in range(0, ids.size, _CHUNK_PIXELS):
+        counts += np.bincount(ids[start : start + _CHUNK_PIXELS] - IGNORED, None, counts.size)
     # Tiles of open water or no data, and slices of air, are alike without being copies.
     is_blank = (image[0] == image[0, 0]).all() and (image == image[0]).all()
-    return Reading(
+    return ExampleStats(
         _NO_DIGEST if is_blank else _digest(image), _digest(target), np.roll(counts, -1), None
     )
 
 
-def repeats(censuses: Mapping[str, SplitStats]) -> Iterator[str]:
+def find_duplicates(stats: Mapping[str, SplitStats]) -> Iterator[str]:
     """A fault for each picture that is in more than one split, or has more than one label."""
-    splits, digests = list(censuses), [census.digests for census in censuses.values()]
+    splits, digests = list(stats), [each.digests for each in stats.values()]
     if not digests:
         return
     everything = np.concatenate(digests)
@@ -90,13 +89,13 @@ def repeats(censuses: Mapping[str, SplitStats]) -> Iterator[str]:
     for first, count in zip(firsts[repeated], counts[repeated], strict=True):
         copies = order[first : first + count]
         owners = np.searchsorted(starts, copies, side="right") - 1
-        its_splits = [splits[owner] for owner in np.unique(owners)]
-        causes = [f"is in {' and '.join(its_splits)}"] if len(its_splits) > 1 else []
+        in_splits = [splits[owner] for owner in np.unique(owners)]
+        causes = [f"is in {' and '.join(in_splits)}"] if len(in_splits) > 1 else []
         if len(np.unique(everything["target"][copies])) > 1:
             causes.append("has different labels")
         if causes:
             files = dict.fromkeys(
-                file_of(censuses[splits[owner]].name(copy - starts[owner]))
+                stats[splits[owner]].file(copy - starts[owner])
                 for owner, copy in zip(owners, copies, strict=True)
             )
             yield f"The same picture {', and '.join(causes)}: {', '.join(files)}"

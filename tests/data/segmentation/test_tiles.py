@@ -9,9 +9,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from nlnet.data import read_catalog
 from nlnet.data.decoding.volumes import as_stored, read_mask, read_volume
-from nlnet.data.readers.segmentation import formats, read_catalog
 from nlnet.data.source import IGNORED
+from nlnet.data.tables import mask_formats
 from nlnet.errors import UserError
 from tests.data.segmentation.downloads import config_for, random_ids, write_own
 
@@ -28,7 +29,7 @@ def test_tiles_label_every_pixel_exactly_once(height, width, size):
     numbers = np.arange(height * width, dtype=np.int16).reshape(height, width)
     image = np.dstack(np.divmod(numbers, 256)).astype(np.uint8)
     seen = []
-    for tile, ids in formats.tiles(image, numbers, size):
+    for tile, ids in mask_formats.cut_tiles(image, numbers, size):
         assert (tile.shape, ids.shape) == ((size, size, 2), (size, size))
         shown = tile.astype(int) @ [256, 1]
         np.testing.assert_array_equal(shown[ids != IGNORED], ids[ids != IGNORED])
@@ -39,9 +40,9 @@ def test_tiles_label_every_pixel_exactly_once(height, width, size):
 
 def test_a_sheet_is_on_one_side_and_decoded_once_in_any_order(tmp_path, monkeypatch):
     splits = read_tiled(write_own(tmp_path / "data", shape=(16, 24)), 8, val_fraction=0.5)
-    decoded, read_image = collections.Counter(), formats.read_image
+    decoded, read_image = collections.Counter(), mask_formats.read_image
     monkeypatch.setattr(
-        formats, "read_image", lambda path, n: decoded.update([path]) or read_image(path, n)
+        mask_formats, "read_image", lambda path, n: decoded.update([path]) or read_image(path, n)
     )
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     files = set(tmp_path.rglob("*"))

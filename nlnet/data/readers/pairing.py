@@ -1,0 +1,127 @@
+"""Finds the folders of a download, and pairs images with masks."""
+
+import collections
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from nlnet.data.decoding.images import open_file
+from nlnet.data.fingerprints import normalize_name
+from nlnet.data.readers.listing import existing_folder, list_folders, list_images
+from nlnet.data.tables.base import Faults, Row
+from nlnet.errors import UserError
+from nlnet.runs.storage import as_path, is_remote
+
+_MASK_ENDING = re.compile(r"[_. -](mask|seg|segmentation|label|labels|gt|l)$", re.IGNORECASE)
+_SEARCH_DEPTH = 3
+
+
+def pair_folders(images: str, masks: str, faults: Faults) -> list[Row]:
+    """Pairs files by their path inside each folder, without the suffix. A folder may be ""."""
+    named = [with_names(at, list_images(at) if at else []) for at in (images, masks)]
+    return pair_by_name(named[0], named[1], masks, faults)
+
+
+def pair_by_name(
+    images: Iterable[tuple[str, str]],
+    masks: Iterable[tuple[str, str]],
+    mask_folder: str,
+    faults: Faults,
+) -> list[Row]:
+    """Pairs (name, path) entries. A mask's name may end in a word such as `_mask`."""
+    found: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
+    for name, path in images:
+        found[name][0].append(path)
+    image_names = set(found)
+    for name, path in masks:
+        found[name if name in image_names else _MASK_ENDING.sub("", name)][1].append(path)
+    rows = []
+    for name, (image_paths, mask_paths) in sorted(found.items()):
+        if not mask_paths:
+            for path in image_paths:
+                faults.add_unpaired(f"{path} has no mask of its name in {mask_folder}.")
+        elif not image_paths:
+            for path in mask_paths:
+                faults.add_unpaired(f"The mask {path} has no image of its name.")
+        # A run that resumes can tell a converted copy of an image from its original.
+        elif len(mask_paths) > 1 or (len(image_paths) > 1 and not faults.resuming):
+            files = ", ".join(image_paths + mask_paths)
+            faults.add(f"More than one image or mask is named {name}: {files}. Keep one pair.")
+        else:
+            rows += [Row(path, mask_paths[0], name, split_suffix(path)[1]) for path in image_paths]
+    return rows
+
+
+def with_names(folder: str, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each path with its name: the part after `folder`, without the suffix."""
+    start = len(os.path.join(folder, ""))
+    return ((normalize_name(split_suffix(path[start:])[0]), path) for path in paths)
+
+
+def split_suffix(path: str) -> tuple[str, str]:
+    """Like os.path.splitext, but .nii.gz is one suffix."""
+    stem = os.path.splitext(path.removesuffix(".gz"))[0]
+    return stem, path[len(stem) :]
+
+
+def subfolder(folder: str, *names: str) -> str:
+    """The subfolder with the first of these names, in any case; empty if there is none."""
+    inside = {name.lower(): path for name, path in list_folders(folder).items()}
+    return next((inside[name.lower()] for name in names if name.lower() in inside), "")
+
+
+def find_roots(path: str, *subfolders: str) -> list[str]:
+    """The folders that have all these subfolders: `path`, its parent, or some below it."""
+    parent, name = os.path.split(path.rstrip("/") if is_remote(path) else os.path.normpath(path))
+    wanted = {each.lower() for each in subfolders}
+    level, roots = [existing_folder(path)], []
+    if name.lower() in wanted and all(subfolder(parent or os.curdir, each) for each in subfolders):
+        return [parent or os.curdir]
+    for _ in range(_SEARCH_DEPTH + 1):
+        folders, level = level, []
+        for folder in folders:
+            inside = list_folders(folder)
+            if wanted <= {name.lower() for name in inside}:
+                roots.append(folder)
+            else:
+                level += inside.values()
+    return roots
+
+
+def only_root(roots: list[str], path: str, expected: str) -> str:
+    if not roots:
+        raise not_found(path, expected)
+    if len(roots) > 1:
+        raise UserError(f"Both {roots[0]} and {roots[1]} hold {expected}. Give one as data.path.")
+    return roots[0]
+
+
+def not_found(path: str, expected: str) -> UserError:
+    return UserError(f"Found no {expected} in {path}. Check the path, and unpack any archives.")
+
+
+def read_split_lists(folder: str, faults: Faults) -> dict[str, list[str]]:
+    """The sorted names in train.txt, and in val.txt and test.txt where those exist."""
+    paths = {split: os.path.join(folder, f"{split}.txt") for split in ("train", "val", "test")}
+    lists = {
+        split: sorted(read_lines(path))
+        for split, path in paths.items()
+        if split == "train" or as_path(path).exists()
+    }
+    if faults.resuming:  # A run that resumes knows which split each name belongs to.
+        return lists
+    if not lists["train"]:
+        faults.add(f"{paths['train']} is empty, so there is nothing to train on.")
+    first: dict[str, str] = {}
+    for split, names in lists.items():
+        for name in names:
+            if first.setdefault(name, split) != split:
+                faults.add(f"{name} is in both {paths[first[name]]} and {paths[split]}.")
+    return lists
+
+
+def read_lines(path: str) -> list[str]:
+    """The distinct, non-blank lines of a text file, stripped."""
+    with open_file(path) as file:
+        text = file.read().decode("utf-8-sig", errors="replace")
+    return list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))

@@ -1,0 +1,1 @@
+"""Tables of (image, target) references, which readers make and which turn into `Examples`."""

@@ -1,0 +1,132 @@
+"""What a reader is given, and what it returns."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nlnet.data.manifest import SPLITS, TRAIN, UNSPLIT
+from nlnet.data.source import Examples
+from nlnet.errors import UserError
+
+UNKNOWN_CLASS = -1  # the label of a row whose class the run does not have
+_FAULTS_SHOWN = 3
+
+
+class Row(NamedTuple):
+    """One image and its target. The table knows how to load both."""
+
+    image: Any  # usually a path
+    target: Any  # a class id, or a reference to a mask
+    name: str  # the path inside the data, without the split folder and the suffix
+    suffix: str = ""
+    group: str | None = None  # a drive or a patient, whose rows an automatic split keeps together
+    tile: int | None = None  # set if the row is only this tile of the image
+
+
+class Table(abc.ABC):
+    """All the rows that a reader found, with the split that the data puts each in."""
+
+    has_file_names = True  # whether an image that is saved again keeps its row's name
+
+    def __init__(self, splits: Mapping[str, Sequence[Row]], class_names: tuple[str, ...]) -> None:
+        """Without a "val" key in `splits`, a part of "train" is held out later."""
+        self.class_names = class_names
+        self.rows = [row for rows in splits.values() for row in rows]
+        codes = np.array([SPLITS.index(split) for split in splits], np.uint8)
+        if "val" not in splits:
+            codes[codes == TRAIN] = UNSPLIT
+        self.locations = codes.repeat([len(rows) for rows in splits.values()])
+
+    def labels(self) -> np.ndarray:
+        """Each row's class id, or 0 where the targets are not class ids."""
+        return np.zeros(len(self.rows), np.int32)
+
+    def hash_key(self, row: Row) -> str:
+        """The text whose hash decides whether a new run holds the row out."""
+        return row.name if row.group is None else row.group
+
+    def thumbnail(self, index: int, channels: int) -> np.ndarray | None:
+        """A row's thumbnail, or None if it is unreadable or too costly."""
+        return None
+
+    @abc.abstractmethod
+    def fingerprints(self, indices: np.ndarray) -> np.ndarray:
+        """A uint64 hash of each row's image. Damaged files raise no error here."""
+
+    @abc.abstractmethod
+    def count_channels(self, indices: np.ndarray) -> int:
+        """The channel count that suits these rows."""
+
+    @abc.abstractmethod
+    def examples(
+        self, indices: Mapping[str, np.ndarray], labels: np.ndarray, channels: int
+    ) -> dict[str, Examples]:
+        """The rows of each split as examples. `labels` has an entry for every row."""
+
+
+@dataclasses.dataclass
+class Faults:
+    """Collects what is wrong with single files, so that all can be reported at once."""
+
+    resuming: bool = False  # An existing run reads its own data, which may have changed.
+    messages: list[str] = dataclasses.field(default_factory=list)
+    skipped: int = 0
+
+    def add(self, message: str) -> None:
+        self.messages.append(message)
+
+    def add_unpaired(self, message: str) -> None:
+        """Reports an image without a mask, or the reverse. An existing run just skips it."""
+        if self.resuming:
+            self.skipped += 1
+        else:
+            self.add(message)
+
+    def describe_skipped(self) -> list[str]:
+        return [f"{self.skipped:,} left out for want of an image or a mask"] if self.skipped else []
+
+    def raise_any(self) -> None:
+        shown = list(dict.fromkeys(self.messages))
+        if more := shown[_FAULTS_SHOWN:]:
+            shown[_FAULTS_SHOWN:] = [f"`nlnet check` also lists the other {len(more)} faults."]
+        if shown:
+            raise UserError("\n".join(shown))
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskOptions:
+    """The settings for masks, with the functions of `decoding.masks` bound to them."""
+
+    class_names: Callable[[tuple[str, ...]], tuple[str, ...]]  # given the data's own, if any
+    to_ids: Callable[[np.ndarray, int, str], np.ndarray]  # given values, class count and name
+    check_foreground: Callable[[Iterable[tuple[str, np.ndarray]]], None]
+    has_colors: bool
+    tile_size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """All that a reader knows besides the path."""
+
+    masks: MaskOptions | None  # None if the targets are class labels
+    class_names: tuple[str, ...] = ()  # an existing run's, which the ids must follow
+    unsplit: bool = False  # This is other data to score: refuse split folders.
+    faults: Faults = dataclasses.field(default_factory=Faults)
+
+    @property
+    def resuming(self) -> bool:
+        """Whether this is that run's own data, so that changes must be tolerated."""
+        return self.faults.resuming
+
+
+class Reader(NamedTuple):
+    """A layout or file format, and what is known of it without any data."""
+
+    read: Callable[[str, ReadOptions], Table]
+    accepts: Callable[[str], bool] = lambda path: True  # for data.source="auto"
+    class_names: tuple[str, ...] = ()
+    channels: int = 3
+    tile_size: int | None = None  # the only data.tile_size that it can be read with

@@ -1,0 +1,73 @@
+"""Tables whose images are files."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from nlnet.data import fingerprints
+from nlnet.data.decoding.images import count_channels, open_file, read_image
+from nlnet.data.decoding.inspection import inspect, inspect_all
+from nlnet.data.tables.base import Row, Table
+from nlnet.errors import UserError
+
+_MAX_THUMBNAIL_PIXELS = 16_000_000  # Aerial sheets take seconds to decode.
+
+
+class FileScanner:
+    """Opens each file once, for both its header and its fingerprint."""
+
+    def __init__(self, read_info: Callable[[str, IO[bytes]], Any] = inspect) -> None:
+        self._read_info = read_info
+        self._scans: dict[str, tuple[int, Any]] = {}  # The info may be an error's message.
+
+    def info(self, path: str) -> Any:
+        """What `read_info` returns for the file. Raises a UserError if it is damaged."""
+        info = self._scan(path)[1]
+        if isinstance(info, str):
+            raise UserError(info)
+        return info
+
+    def fingerprint(self, path: str) -> int:
+        return self._scan(path)[0]
+
+    def _scan(self, path: str) -> tuple[int, Any]:
+        if path not in self._scans:
+            fingerprint = None
+            try:
+                with open_file(path) as file:
+                    fingerprint = fingerprints.hash_file(file)
+                    info = self._read_info(path, file)
+            except UserError as error:
+                info = str(error)
+            except OSError as error:
+                info = f"Cannot read {path}: {error}. Replace or remove it."
+            self._scans[path] = fingerprint or fingerprints.hash_name(path), info
+        return self._scans[path]
+
+
+class FileTable(Table):
+    """Rows whose `image` is a path."""
+
+    def __init__(self, splits: Mapping[str, Sequence[Row]], class_names: tuple[str, ...]) -> None:
+        super().__init__(splits, class_names)
+        self.scanner = FileScanner()
+
+    def paths(self, indices: np.ndarray) -> list[str]:
+        return [self.rows[index].image for index in indices.tolist()]
+
+    def fingerprints(self, indices: np.ndarray) -> np.ndarray:
+        hashes = np.array(inspect_all(self.paths(indices), self.scanner.fingerprint), np.uint64)
+        return hashes + np.fromiter((self.rows[i].tile or 0 for i in indices.tolist()), np.uint64)
+
+    def count_channels(self, indices: np.ndarray) -> int:
+        return count_channels(self.paths(indices))
+
+    def thumbnail(self, index: int, channels: int) -> np.ndarray | None:
+        path = self.rows[index].image
+        with contextlib.suppress(UserError):  # It is reported when the file is used.
+            info = self.scanner.info(path)
+            if info.height * info.width <= _MAX_THUMBNAIL_PIXELS:
+                return fingerprints.thumbnail(read_image(path, channels))
+        return None

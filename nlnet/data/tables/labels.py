@@ -1,0 +1,60 @@
+"""Image files with one class each."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from nlnet.data.decoding.images import read_image
+from nlnet.data.decoding.inspection import ImageInfo, inspect_all
+from nlnet.data.source import Examples
+from nlnet.data.tables.base import Row
+from nlnet.data.tables.files import FileScanner, FileTable
+
+
+class LabelTable(FileTable):
+    """Rows of a path and a class id."""
+
+    def labels(self) -> np.ndarray:
+        return np.fromiter((row.target for row in self.rows), np.int32)
+
+    def hash_key(self, row: Row) -> str:
+        return row.name + row.suffix if row.group is None else row.group
+
+    def examples(
+        self, indices: Mapping[str, np.ndarray], labels: np.ndarray, channels: int
+    ) -> dict[str, Examples]:
+        return {
+            split: FileExamples(self.paths(rows), labels[rows], channels, self.scanner)
+            for split, rows in indices.items()
+        }
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class FileExamples(Examples):
+    """Labelled image files. A loader may read `paths` itself."""
+
+    paths: list[str]
+    labels: np.ndarray
+    channels: int
+    scanner: FileScanner
+
+    @functools.cached_property
+    def infos(self) -> list[ImageInfo]:
+        return inspect_all(self.paths, self.scanner.info)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def name(self, index: int) -> str:
+        return self.paths[index]
+
+    def image(self, index: int) -> np.ndarray:
+        return read_image(self.paths[index], self.channels)
+
+    def target(self, index: int) -> int:
+        return int(self.labels[index])
+
+    def check(self) -> None:
+        _ = self.infos

@@ -1,0 +1,141 @@
+"""How an image and its mask are decoded, and cut into tiles or slices."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import IO, Any, ClassVar
+
+import numpy as np
+
+from nlnet.data.decoding import volumes
+from nlnet.data.decoding.images import read_header, read_image, read_stored
+from nlnet.data.decoding.inspection import ImageInfo, inspect
+from nlnet.data.source import IGNORED
+from nlnet.data.tables.base import MaskOptions, Row
+from nlnet.errors import UserError
+
+Tile = tuple[np.ndarray, np.ndarray]  # pixels and class ids
+
+MAX_TILES = 512 * 512
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskFormat(abc.ABC):
+    """Loads what the rows of a MaskTable refer to."""
+
+    options: MaskOptions
+    num_classes: int
+    channels: ClassVar[int | None] = None  # None if it depends on the files
+
+    @property
+    @abc.abstractmethod
+    def tile_word(self) -> str:
+        """What messages call a tile; empty if images are used whole."""
+
+    @abc.abstractmethod
+    def inspect(self, path: str, file: IO[bytes]) -> Any:
+        """Reads an image's header."""
+
+    @abc.abstractmethod
+    def count_tiles(self, row: Row, header: Any) -> int:
+        """Checks that the mask fits the image with this header, and counts the tiles."""
+
+    @abc.abstractmethod
+    def stored(self, row: Row) -> Iterator[np.ndarray]:
+        """The mask's raw values, one plane at a time."""
+
+    @abc.abstractmethod
+    def tiles(self, row: Row, channels: int) -> Iterator[Tile]:
+        """Decodes the pair, and yields all its tiles."""
+
+    def ids(self, row: Row) -> Iterator[np.ndarray]:
+        """The mask's class ids, one plane at a time."""
+        for plane in self.stored(row):
+            yield self.options.to_ids(plane, self.num_classes, row.target)
+
+
+class ImageFormat(MaskFormat):
+    """Images whose masks are image files too."""
+
+    @property
+    def tile_word(self) -> str:
+        return "tile" if self.options.tile_size else ""
+
+    def inspect(self, path: str, file: IO[bytes]) -> ImageInfo:
+        return inspect(path, file)
+
+    def count_tiles(self, row: Row, header: ImageInfo) -> int:
+        mask = read_header(row.target)
+        if mask.format in ("JPEG", "MPO"):
+            read_stored(row.target)  # refuses it, and says why
+        _require_same_size(row, (header.width, header.height), (mask.width, mask.height))
+        size = self.options.tile_size or max(header.height, header.width)
+        count = math.ceil(header.height / size) * math.ceil(header.width / size)
+        if count > MAX_TILES:
+            raise UserError(
+                f"{row.image} would give {count:,} tiles, and the limit is {MAX_TILES:,} for one "
+                "image. Raise data.tile_size."
+            )
+        return count
+
+    def stored(self, row: Row) -> Iterator[np.ndarray]:
+        values = read_stored(row.target)
+        # With data.colors, a palette image counts by its colours and not by its indices.
+        yield read_image(row.target) if self.options.has_colors and values.ndim == 2 else values
+
+    def tiles(self, row: Row, channels: int) -> Iterator[Tile]:
+        image = read_image(row.image, channels)
+        [ids] = self.ids(row)
+        return cut_tiles(image, ids, self.options.tile_size)
+
+
+class VolumeFormat(MaskFormat):
+    """CT scans, as axial slices."""
+
+    channels = 1
+
+    @property
+    def tile_word(self) -> str:
+        return "slice"
+
+    def inspect(self, path: str, file: IO[bytes]) -> tuple[tuple[int, ...], int]:
+        return volumes.read_shape(path)
+
+    def count_tiles(self, row: Row, header: tuple[tuple[int, ...], int]) -> int:
+        shape, slices = header
+        _require_same_size(row, shape, volumes.read_shape(row.target)[0])
+        return slices
+
+    def stored(self, row: Row) -> Iterator[np.ndarray]:
+        return iter(volumes.read_mask(row.target, row.image))
+
+    def tiles(self, row: Row, channels: int) -> Iterator[Tile]:
+        return zip(volumes.read_volume(row.image)[0], self.ids(row), strict=True)
+
+
+def cut_tiles(image: np.ndarray, ids: np.ndarray, size: int) -> Iterator[Tile]:
+    """Cuts square tiles, row by row, so that each pixel is labelled exactly once.
+
+    A tile that would cross the edge moves back inside, so that the network sees real context, and
+    its overlap with its neighbours is ignored. Only an image smaller than a tile is padded.
+    """
+    height, width = ids.shape
+    for top in range(0, height, size):
+        for left in range(0, width, size):
+            y, x = max(min(top, height - size), 0), max(min(left, width - size), 0)
+            pixels, own = image[y : y + size, x : x + size], ids[top : y + size, left : x + size]
+            tile = np.zeros((size, size, image.shape[-1]), np.uint8)
+            tile[: pixels.shape[0], : pixels.shape[1]] = pixels
+            labels = np.full((size, size), IGNORED, np.int16)
+            labels[top - y : pixels.shape[0], left - x : pixels.shape[1]] = own
+            yield tile, labels
+
+
+def _require_same_size(row: Row, image: tuple[int, ...], mask: tuple[int, ...]) -> None:
+    if image != mask:
+        image_size, mask_size = ("×".join(map(str, shape)) for shape in (image, mask))
+        raise UserError(
+            f"The mask {row.target} is {mask_size}, but {row.image} is {image_size}. "
+            "They must have one size."
+        )
