@@ -7,7 +7,8 @@ import argparse
 import os
 import sys
 
-from nlnet.runtime import backend, onednn
+from nlnet import runtime
+from nlnet.config import from_values
 
 SUITES = ("deviation", "resnet", "nlconv", "nlpool", "tsc_net", "layers", "inference")
 
@@ -23,18 +24,19 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=600, help="seconds for torch.compile")
     options = parser.parse_args()
 
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs memory too
-    fewest_images = 1 if "inference" in options.suites else options.batch_size or 2
-    onednn.choose(fewest_images, smallest_map=7 // options.shrink)
-    backend.select(options.backend)
-    from benchmarks import contest, suites
+    if "inference" in options.suites or options.batch_size == 1 or options.shrink > 2:
+        # oneDNN is very slow on one image, and on feature maps smaller than a kernel.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    runtime.select(from_values("classification", {"runtime.backend": options.backend}).runtime)
+    runtime.start()
+    from benchmarks import runner, suites
 
-    catalogue = suites.Suites(options.backend, options.batch_size, options.shrink, options.peers)
-    print(catalogue.describe(), flush=True)
-    works = (work for name in options.suites for work in getattr(catalogue, name)())
-    if not contest.hold(works, options.rounds, options.patience):
-        sys.exit("Some contenders do not compute the same thing.")
+    all_suites = suites.Suites(options.backend, options.batch_size, options.shrink, options.peers)
+    print(all_suites.describe(), flush=True)
+    benchmarks = (benchmark for name in options.suites for benchmark in getattr(all_suites, name)())
+    if not runner.run_benchmarks(benchmarks, options.rounds, options.patience):
+        sys.exit("Some implementations disagree.")
 
 
 if __name__ == "__main__":

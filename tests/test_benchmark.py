@@ -1,4 +1,4 @@
-"""The benchmark runs, and notices contenders that disagree. Nothing here asserts on a time."""
+"""The benchmark runs, and notices implementations that disagree. Nothing in_process asserts on a time."""
 
 import subprocess
 import sys
@@ -29,18 +29,18 @@ def test_the_jax_part_needs_no_tensorflow():
 @pytest.mark.parametrize(("gradient", "agreed"), [(1.001, True), (1.1, False), (np.nan, False)])
 def test_another_gradient_fails_the_run(monkeypatch, capsys, gradient, agreed):
     monkeypatch.syspath_prepend(SCRIPTS)
-    from benchmarks import contest
+    from benchmarks import runner
 
-    class Constant(contest.Contender):
+    class Constant(runner.Implementation):
         def __init__(self, gradient):
             self.gradient = gradient
 
         def first_run(self):
-            return contest.Outputs(np.ones(3), np.full(3, self.gradient))
+            return runner.Outputs(np.ones(3), np.full(3, self.gradient))
 
         def run(self, times):
             pass
 
-    work = contest.Work("Constants", {"ours": Constant(1.0), "theirs": Constant(gradient)})
-    assert contest.hold([work], rounds=1, patience=0) == agreed
+    benchmark = runner.Benchmark("Constants", {"ours": Constant(1.0), "theirs": Constant(gradient)})
+    assert runner.run_benchmarks([benchmark], rounds=1, timeout=0) == agreed
     assert ("DISAGREES" not in capsys.readouterr().out) == agreed

@@ -1,4 +1,4 @@
-"""What is timed beside what."""
+"""The benchmarks, by the names that the command line takes."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,10 +8,10 @@ import keras
 import numpy as np
 
 from benchmarks import textbook
-from benchmarks.contest import Contender, Isolated, Work
-from benchmarks.isolated import InPyTorch
-from benchmarks.on_keras import Function, Step
-from benchmarks.problems import Maps, Training
+from benchmarks.inputs import FeatureMaps, StepInputs
+from benchmarks.keras_runs import Function, Step
+from benchmarks.pytorch_process import PyTorchProcess
+from benchmarks.runner import Benchmark, ChildProcess, Implementation
 from nlnet.config import from_values
 from nlnet.data.source import NOISE
 from nlnet.ops import local_statistic, portable, xla_only
@@ -25,7 +25,7 @@ _STEP_TOLERANCES = {"float32": (1e-3, 0.03), "bfloat16": (0.01, 0.5), "float16":
 
 
 class Suites:
-    """Each public method but `describe` yields the works of one suite."""
+    """Each public method but `describe` yields the benchmarks of one suite."""
 
     def __init__(self, backend: str, batch_size: int | None, shrink: int, peers: bool) -> None:
         self.runtime = {"runtime.backend": backend, "runtime.strategy": "single"}
@@ -39,28 +39,28 @@ class Suites:
         stack = f"Keras {keras.__version__} on {keras.backend.backend()}"
         return f"{stack}, {self.platform}, {self.precision}. Ratios are times over the first row's."
 
-    def deviation(self) -> Iterator[Work]:
+    def deviation(self) -> Iterator[Benchmark]:
         maps = self._maps(56, 256)
         peers = self._pytorch("Deviation", maps, compiled=True)
-        work = self._deviation(maps)
-        yield Work(work.title, {**work.contenders, **peers})
+        benchmark = self._deviation(maps)
+        yield Benchmark(benchmark.title, {**benchmark.implementations, **peers})
 
-    def resnet(self) -> Iterator[Work]:
+    def resnet(self) -> Iterator[Benchmark]:
         yield self._steps("ResNet-50", *self._resnet())
 
-    def nlconv(self) -> Iterator[Work]:
+    def nlconv(self) -> Iterator[Benchmark]:
         yield self._steps("ResNet-50 with NLConv", *self._resnet(nlconv=True))
 
-    def nlpool(self) -> Iterator[Work]:
+    def nlpool(self) -> Iterator[Benchmark]:
         step = Step(*self._resnet(nlpool=True))
-        yield Work("ResNet-50 with NLPool, training step", {"nlnet": step})
+        yield Benchmark("ResNet-50 with NLPool, training step", {"nlnet": step})
 
-    def tsc_net(self) -> Iterator[Work]:
+    def tsc_net(self) -> Iterator[Benchmark]:
         values = {"model.name": "tsc_net", "model.width": 32, "train.optimizer": "adadelta"}
         batch_size = max(self.batch_size // 8, 2)
         yield self._steps("TSC-Net", *self._training("segmentation", values, batch_size, 256, 21))
 
-    def layers(self) -> Iterator[Work]:
+    def layers(self) -> Iterator[Benchmark]:
         maps = self._maps(56, 256)
         variants: dict[str, dict[str, Any]] = {
             "std": {},
@@ -72,13 +72,13 @@ class Suites:
         }
         for name, options in variants.items():
             function = Function(functools.partial(local_statistic, **options), maps, self.xla)
-            yield Work(f"{name} with backward, {maps.shape}", {"nlnet": function})
+            yield Benchmark(f"{name} with backward, {maps.shape}", {"nlnet": function})
         for side, channels in (7, 2048), (14, 1024), (57, 255), (224, 3):
             yield self._deviation(self._maps(side, channels))
 
-    def inference(self) -> Iterator[Work]:
+    def inference(self) -> Iterator[Benchmark]:
         side = 224 // self.shrink
-        image = Maps((1, side, side, 3), "float32")
+        image = FeatureMaps((1, side, side, 3), "float32")
         for depth in (18, 34, 50, 101):
             for nlconv in (False, True):
                 values = {"model.name": f"resnet{depth}", "model.nlconv": nlconv}
@@ -87,25 +87,25 @@ class Suites:
                 if nlconv:
                     with portable():
                         forms["as exported"] = Function(model, image, self.xla, backward=False)
-                yield Work(f"ResNet-{depth}{' with NLConv' * nlconv}, one image", forms)
+                yield Benchmark(f"ResNet-{depth}{' with NLConv' * nlconv}, one image", forms)
 
-    def _deviation(self, maps: Maps) -> Work:
-        contenders = self._ours(lambda: Function(local_statistic, maps, self.xla))
+    def _deviation(self, maps: FeatureMaps) -> Benchmark:
+        implementations = self._ours(lambda: Function(local_statistic, maps, self.xla))
         if self.peers:
-            contenders["textbook Keras"] = Function(textbook.deviation, maps, self.xla)
-        return Work(f"5×5 deviation with backward, {maps.shape}", contenders)
+            implementations["textbook Keras"] = Function(textbook.deviation, maps, self.xla)
+        return Benchmark(f"5×5 deviation with backward, {maps.shape}", implementations)
 
-    def _maps(self, side: int, channels: int) -> Maps:
+    def _maps(self, side: int, channels: int) -> FeatureMaps:
         side = max(side // self.shrink, 1)
-        return Maps((self.batch_size, side, side, channels), self.precision)
+        return FeatureMaps((self.batch_size, side, side, channels), self.precision)
 
-    def _resnet(self, **context: bool) -> tuple[keras.Model, Training, int]:
+    def _resnet(self, **context: bool) -> tuple[keras.Model, StepInputs, int]:
         values = {f"model.{name}": on for name, on in context.items()} | {"model.name": "resnet50"}
         return self._training("classification", values, self.batch_size, 224, 1000)
 
     def _training(
         self, task: str, values: dict[str, Any], batch_size: int, side: int, classes: int
-    ) -> tuple[keras.Model, Training, int]:
+    ) -> tuple[keras.Model, StepInputs, int]:
         config = from_values(task, values | self.runtime)
         model = model_in(self.precision, config, classes, 3)
         for variable in model.weights:
@@ -116,31 +116,33 @@ class Suites:
         batch: dict[str, np.ndarray] = {
             "image": random.integers(256, size=(batch_size, side, side, 3), dtype=np.uint8),
             "label": random.integers(classes, size=labels, dtype=np.int32),
-            "noise": np.full((batch_size, NOISE), 0.75, np.float32),  # flips none
+            "noise": np.full((batch_size, NOISE), 0.75, np.float32),  # no image is flipped
         }
         weights = {variable.path: variable.numpy() for variable in model.weights}
-        return model, Training(config, self.precision, weights, batch), classes
+        return model, StepInputs(config, self.precision, weights, batch), classes
 
-    def _steps(self, title: str, model: keras.Model, training: Training, classes: int) -> Work:
+    def _steps(
+        self, title: str, model: keras.Model, training: StepInputs, classes: int
+    ) -> Benchmark:
         name, (batch_size, side, _, _) = training.config.model.name, training.batch["image"].shape
         # torch.compile takes many minutes over the gradients of NLConv's average pools.
         peers = self._pytorch("Step", training, compiled=not training.config.model.nlconv)
-        contenders = self._ours(lambda: Step(model, training, classes))
+        implementations = self._ours(lambda: Step(model, training, classes))
         if self.peers:
             stock = textbook.network(name, training.weights, side, model.dtype_policy.name)
-            contenders["textbook Keras"] = Step(stock, training, classes)
+            implementations["textbook Keras"] = Step(stock, training, classes)
         title = f"{title}, training step, batch {batch_size}, {side}×{side}"
-        return Work(title, {**contenders, **peers}, _STEP_TOLERANCES[self.precision])
+        return Benchmark(title, {**implementations, **peers}, _STEP_TOLERANCES[self.precision])
 
-    def _ours(self, make: Callable[[], Contender]) -> dict[str, Contender]:
-        contenders = {"nlnet": make()}
+    def _ours(self, make: Callable[[], Implementation]) -> dict[str, Implementation]:
+        implementations = {"nlnet": make()}
         if on_jax_gpu():
             with xla_only():
-                contenders["nlnet, XLA only"] = make()
-        return contenders
+                implementations["nlnet, XLA only"] = make()
+        return implementations
 
-    def _pytorch(self, kind: str, problem: Any, compiled: bool) -> dict[str, Isolated]:
+    def _pytorch(self, kind: str, inputs: Any, compiled: bool) -> dict[str, ChildProcess]:
         modes = {"PyTorch eager": False} | ({"torch.compile": True} if compiled else {})
         if not (self.peers and is_installed("torch")):
             return {}
-        return {name: InPyTorch(kind, problem, mode) for name, mode in modes.items()}
+        return {name: PyTorchProcess(kind, inputs, mode) for name, mode in modes.items()}

@@ -1,4 +1,4 @@
-"""Contenders that run on Keras: a function of one tensor, or a model in the real engine's step."""
+"""Times Keras: a function of one tensor, or a model in the real engine's training step."""
 
 import os
 from collections.abc import Callable
@@ -10,8 +10,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from benchmarks.contest import Contender, Outputs
-from benchmarks.problems import RATE, Maps, Training
+from benchmarks.inputs import LEARNING_RATE, FeatureMaps, StepInputs
+from benchmarks.runner import Implementation, Outputs
 from nlnet.runs.checkpoints import MODEL, section
 from nlnet.tasks import create_task
 from nlnet.training.engines.base import create_engine
@@ -20,7 +20,7 @@ from nlnet.training.step import TrainingStep
 _compilers = ThreadPoolExecutor(os.cpu_count())
 
 
-class _OnKeras(Contender):
+class _KerasRun(Implementation):
     compiled: Future | None = None  # on JAX
 
     def is_ready(self) -> bool:
@@ -31,10 +31,12 @@ class _OnKeras(Contender):
         return compiled.result()
 
 
-class Function(_OnKeras):
-    """With its gradient, unless `backward` is off. `xla` has TensorFlow compile all of it."""
+class Function(_KerasRun):
+    """A forward pass, and a backward one unless turned off. `xla` is TensorFlow's jit_compile."""
 
-    def __init__(self, function: Callable, maps: Maps, xla: bool, backward: bool = True) -> None:
+    def __init__(
+        self, function: Callable, maps: FeatureMaps, xla: bool, backward: bool = True
+    ) -> None:
         self.maps = maps
         if keras.backend.backend() == "jax":
             import jax
@@ -42,8 +44,8 @@ class Function(_OnKeras):
             def run(x: Any, grad: Any) -> tuple:
                 if not backward:
                     return (function(x),)
-                result, pull_back = jax.vjp(function, x)
-                return result, *pull_back(grad)
+                result, vjp = jax.vjp(function, x)
+                return result, *vjp(grad)
 
             spec = jax.ShapeDtypeStruct(maps.shape, maps.dtype)
             self.compiled = _compilers.submit(jax.jit(run).lower(spec, spec).compile)
@@ -73,16 +75,18 @@ class Function(_OnKeras):
         self.wait(results)
 
 
-class Step(_OnKeras):
+class Step(_KerasRun):
     """Augmentation, both passes and the optimiser, on a batch that is already on the device."""
 
-    def __init__(self, model: keras.Model, training: Training, classes: int) -> None:
+    def __init__(self, model: keras.Model, training: StepInputs, classes: int) -> None:
         self.training = training
         self.engine = cast(Any, create_engine(training.config.runtime))  # only JAX's has `compile`
         self.step = TrainingStep(model, create_task(training.config, classes), self.engine)
         self.state: Any = self.step.initial_state()
         if keras.backend.backend() == "jax":
-            lowered = self.engine.compile(self.step).lower(self.state, training.batch, RATE)
+            lowered = self.engine.compile(self.step).lower(
+                self.state, training.batch, LEARNING_RATE
+            )
             self.compiled = _compilers.submit(lowered.compile)
 
     def first_run(self) -> Outputs:
@@ -102,14 +106,14 @@ class Step(_OnKeras):
             self.function = self.engine.trainer(self.step, source, 0)
             loss, state = self._steps(1), self.engine.fetch()
         weights = {path: np.asarray(value) for path, value in section(state, MODEL).items()}
-        return Outputs(np.array(loss), self.training.change(weights))
+        return Outputs(np.array(loss), self.training.weight_update(weights))
 
     def run(self, times: int) -> None:
         self._steps(times)
 
     def _steps(self, times: int) -> float:
         if not self.compiled:
-            return self.function(np.full(times, RATE, np.float32)).loss_sum
+            return self.function(np.full(times, LEARNING_RATE, np.float32)).loss_sum
         for _ in range(times):
-            self.state, loss = self.function(self.state, self.batch, RATE)
+            self.state, loss = self.function(self.state, self.batch, LEARNING_RATE)
         return float(loss)

@@ -1,4 +1,4 @@
-"""The textbook forms in PyTorch, channels last. Runs in a process of its own: see isolated.py."""
+"""The textbook forms in PyTorch, channels last. Runs in a process of its own: see pytorch_process.py."""
 
 from collections.abc import Callable, Mapping
 
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.contest import Contender, Outputs
+from benchmarks.inputs import LEARNING_RATE, FeatureMaps, StepInputs
 from benchmarks.networks import NETWORKS
-from benchmarks.problems import RATE, Maps, Training
+from benchmarks.runner import Implementation, Outputs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.benchmark = True
@@ -24,21 +24,21 @@ def deviation(x: Tensor) -> Tensor:
     return ((mean_square - mean * mean).clamp(min=0) + 1e-6).sqrt().to(x.dtype)
 
 
-class _OnPyTorch(Contender):
-    once: Callable[[], object]
+class _PyTorchRun(Implementation):
+    run_once: Callable[[], object]
 
     def run(self, times: int) -> None:
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
         for _ in range(times):
-            self.once()
+            self.run_once()
         if DEVICE == "cuda":
             torch.cuda.synchronize()
             self.memory = torch.cuda.max_memory_allocated()
 
 
-class Deviation(_OnPyTorch):
-    def __init__(self, maps: Maps, compiled: bool) -> None:
+class Deviation(_PyTorchRun):
+    def __init__(self, maps: FeatureMaps, compiled: bool) -> None:
         function = torch.compile(deviation) if compiled else deviation
         x, grad = (
             torch.tensor(image, device=DEVICE, dtype=getattr(torch, maps.dtype))
@@ -47,51 +47,53 @@ class Deviation(_OnPyTorch):
             for image in maps.image_and_gradient()
         )
         x.requires_grad_()
-        self.once = lambda: (result := function(x), *torch.autograd.grad(result, x, grad))
-        self.outputs = Outputs(*(_to_numpy(t[-1].permute(1, 2, 0)) for t in self.once()))
+        self.run_once = lambda: (result := function(x), *torch.autograd.grad(result, x, grad))
+        self.outputs = Outputs(*(_to_numpy(t[-1].permute(1, 2, 0)) for t in self.run_once()))
 
     def first_run(self) -> Outputs:
         return self.outputs
 
 
-class Step(_OnPyTorch):
+class Step(_PyTorchRun):
     """The same loss and optimiser as the config's, without its augmentation."""
 
-    def __init__(self, training: Training, compiled: bool) -> None:
+    def __init__(self, training: StepInputs, compiled: bool) -> None:
         config, layers = training.config, _Layers(training.weights)
         images, labels = (
             torch.tensor(training.batch[k], device=DEVICE) for k in ("image", "label")
         )
-        mean, spread = (
+        mean, std = (
             255 * torch.tensor(values, device=DEVICE)
             for values in ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
         )
 
         def objective(images: Tensor, labels: Tensor) -> Tensor:
-            x = ((images - mean) / spread).permute(0, 3, 1, 2)
+            x = ((images - mean) / std).permute(0, 3, 1, 2)
             mixed = training.precision != "float32"
             with torch.autocast(DEVICE, getattr(torch, training.precision), enabled=mixed):
                 logits = NETWORKS[config.model.name](layers, x, x.shape[-1]).float()
             entropy = functional.cross_entropy(logits, labels.long())
             return entropy if labels.ndim == 1 else (entropy + _dice_loss(logits, labels)) / 2
 
-        learnt = [weight for weight in layers.weights.values() if weight.requires_grad]
+        trainable = [weight for weight in layers.weights.values() if weight.requires_grad]
         optimizer = (
-            torch.optim.SGD(learnt, RATE, momentum=0.9, fused=True)
+            torch.optim.SGD(trainable, LEARNING_RATE, momentum=0.9, fused=True)
             if config.train.optimizer == "sgd"
-            else torch.optim.Adadelta(learnt, RATE)
+            else torch.optim.Adadelta(trainable, LEARNING_RATE)
         )
         function = torch.compile(objective) if compiled else objective
 
-        def once() -> Tensor:
+        def run_once() -> Tensor:
             optimizer.zero_grad()
             loss = function(images, labels)
             loss.backward()
             optimizer.step()
             return loss
 
-        self.once = once
-        self.outputs = Outputs(_to_numpy(once()), training.change(layers.in_keras_layout()))
+        self.run_once = once
+        self.outputs = Outputs(
+            _to_numpy(run_once()), training.weight_update(layers.in_keras_layout())
+        )
 
     def first_run(self) -> Outputs:
         return self.outputs

@@ -1,22 +1,22 @@
-"""Runs a PyTorch contender in its own process: it compiles meanwhile, and gives its memory back."""
+"""Runs PyTorch in a child process, which compiles in parallel and frees its memory at exit."""
 
 import atexit
 import multiprocessing
 from multiprocessing.connection import Connection
 from typing import Any
 
-from benchmarks.contest import Measurement, measure
+from benchmarks.runner import Measurement, measure
 
 
-class InPyTorch:
-    def __init__(self, kind: str, problem: Any, compiled: bool) -> None:
-        self._pipe, far_end = multiprocessing.Pipe()
+class PyTorchProcess:
+    def __init__(self, kind: str, inputs: Any, compiled: bool) -> None:
+        self._pipe, child_pipe = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("spawn").Process(
-            target=_serve, args=(far_end, kind, compiled)
+            target=_serve, args=(child_pipe, kind, compiled)
         )
         self._process.start()
         atexit.register(self._process.kill)
-        self._pipe.send(problem)
+        self._pipe.send(inputs)
 
     def is_ready(self) -> bool:
         return self._pipe.poll()
@@ -34,14 +34,14 @@ class InPyTorch:
 
 
 def _serve(pipe: Connection, kind: str, compiled: bool) -> None:
-    problem = pipe.recv()
+    inputs = pipe.recv()
     import torch
 
-    from benchmarks import on_pytorch
+    from benchmarks import pytorch_runs
 
-    build = getattr(on_pytorch, kind)
-    contender = build(problem, compiled) if compiled else None  # eager ones wait, to save memory
+    build = getattr(pytorch_runs, kind)
+    implementation = build(inputs, compiled) if compiled else None  # eager: later, to save memory
     torch.cuda.empty_cache()
     pipe.send("ready")
     rounds = pipe.recv()
-    pipe.send(*measure([contender or build(problem, compiled)], rounds))
+    pipe.send(*measure([implementation or build(inputs, compiled)], rounds))

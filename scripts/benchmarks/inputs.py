@@ -1,4 +1,4 @@
-"""The inputs that every contender is given, as NumPy arrays."""
+"""The inputs that every implementation is given, as NumPy arrays."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,12 +7,12 @@ import numpy as np
 
 from nlnet.config import Config
 
-RATE = 0.01
+LEARNING_RATE = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
-class Maps:
-    """A layer's input as after a ReLU, and its output's gradient: one image, to be repeated."""
+class FeatureMaps:
+    """A layer's input, as after a ReLU, and its output's gradient. One image fills the batch."""
 
     shape: tuple[int, int, int, int]
     dtype: str
@@ -23,15 +23,15 @@ class Maps:
 
 
 @dataclasses.dataclass(frozen=True)
-class Training:
+class StepInputs:
     config: Config
     precision: str
     weights: Mapping[str, np.ndarray]
     batch: Mapping[str, np.ndarray]
 
-    def change(self, weights: Mapping[str, np.ndarray]) -> np.ndarray:
-        """How far all that is learnt has moved, as one vector."""
-        learnt = (path for path in self.weights if "moving_" not in path)
+    def weight_update(self, weights: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The change of all trainable weights, as one vector."""
+        trainable = (path for path in self.weights if "moving_" not in path)
         return np.concatenate(
-            [weights[path].ravel() - self.weights[path].ravel() for path in learnt]
+            [weights[path].ravel() - self.weights[path].ravel() for path in trainable]
         )
