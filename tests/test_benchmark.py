@@ -1,4 +1,4 @@
-"""The benchmark runs, and notices implementations that disagree. Nothing in_process asserts on a time."""
+"""The benchmark runs, and notices results that disagree. Nothing here asserts on a time."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The textbook forms in PyTorch, channels last. Runs in a process of its own: see pytorch_process.py."""
+"""The textbook forms in PyTorch, channels last. pytorch_process.py runs them."""
 
 from collections.abc import Callable, Mapping
 
@@ -90,7 +90,7 @@ class Step(_PyTorchRun):
             optimizer.step()
             return loss
 
-        self.run_once = once
+        self.run_once = run_once
         self.outputs = Outputs(
             _to_numpy(run_once()), training.weight_update(layers.in_keras_layout())
         )

@@ -95,9 +95,8 @@ def run_benchmarks(benchmarks: Iterable[Benchmark], rounds: int, timeout: float)
 
 
 def _compare(benchmark: Benchmark, results: Mapping[object, Measurement | None]) -> bool:
-    print(
-        f"\n{benchmark.title}\n  {'':24}{'ms':>10}{'ratio':>8}{'GB':>7}  difference: value, gradient"
-    )
+    print(f"\n{benchmark.title}")
+    print(f"  {'':24}{'ms':>10}{'ratio':>8}{'GB':>7}  difference: value, gradient")
     agreed, reference = True, None
     for name, implementation in benchmark.implementations.items():
         result = results[implementation]
