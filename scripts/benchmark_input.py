@@ -1,4 +1,4 @@
-"""Times the input pipeline beside one in the style of TensorFlow's Model Garden.
+"""Times the input pipeline beside one in the style of TensorFlow's Model Garden. Both antialias.
 
 python scripts/benchmark_input.py photos CLASS_FOLDERS    JPEGs to 224×224 training batches
 python scripts/benchmark_input.py small CLASS_FOLDERS     32×32 JPEGs, and the same as arrays
@@ -101,7 +101,7 @@ def _model_garden(paths: list[str]) -> Iterator[Any]:
             max_attempts=10,
         )
         part = tf.io.decode_and_crop_jpeg(content, tf.concat([corner[:2], size[:2]], 0), 3)
-        return {"image": tf.image.resize(part, (224, 224))}
+        return {"image": tf.image.resize(part, (224, 224), antialias=True)}
 
     files = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths)).repeat()
     batches = files.map(crop, tf.data.AUTOTUNE).batch(BATCH, drop_remainder=True)

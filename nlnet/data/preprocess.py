@@ -1,5 +1,8 @@
 """The one definition of value range, crop and resize, for training, scoring and serving.
 
+There is one filter: bilinear, with antialiasing. Evaluation computes it to the same bits in NumPy
+and in TensorFlow. Training takes faster routes to it, which agree to one grey level.
+
 Where a function takes `xp`, that is NumPy or TensorFlow, and both run the same lines.
 TensorFlow is imported only by the functions that build a graph.
 """
@@ -9,13 +12,15 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from nlnet.config import Config, task_info
 from nlnet.errors import UserError
 
 Size = tuple[int, int]  # height, width
 
-_MAX_ASPECT = 4 / 3  # of a random crop
+_MAX_ASPECT = 4 / 3  # of a random crop, relative to the network's
+_MIN_SIDE_FOR_PRODUCTS = 128  # Below this, starting a matrix product costs more than it saves.
 
 
 class Box(NamedTuple):
@@ -69,31 +74,42 @@ class Preprocess:
         """Evaluation's transform of one uint8 [height, width, channels] image, in NumPy."""
         return resize_array(self.center_box(*image.shape[:2]).crop(image), self.size)
 
-    def tensors(self, images: Any, portable: bool = False) -> Any:
-        """Evaluation's transform of a uint8 [batch, height, width, channels] tensor.
-
-        `portable` resizes by matrix products, since LiteRT has no antialiased resize. It needs a
-        static height and width, and can round a pixel the other way.
-        """
+    def tensors(self, images: Any) -> Any:
+        """Evaluation's transform of a uint8 [batch, height, width, channels] tensor."""
         import tensorflow as tf
 
         images = tf.convert_to_tensor(images)
-        if None in images.shape[1:3]:
-            box = self.center_box(tf.shape(images)[1], tf.shape(images)[2], tf)
-        else:
-            box = Box(*map(int, self.center_box(*images.shape[1:3])))
-        crops = box.crop(images)
-        if tuple(crops.shape[1:3]) == self.size:
-            return crops
-        if not portable:
-            return round_to_uint8(tf.image.resize(crops, self.size, antialias=True))
-        pixels = tf.cast(crops, tf.float32)
-        for old, new in zip(crops.shape[1:3], self.size, strict=True):
-            indices, weights = resize_taps(old, new)
-            matrix = np.zeros((old, new), np.float32)
-            np.add.at(matrix, (indices, np.arange(new)[:, None]), weights)
-            pixels = tf.tensordot(pixels, matrix, [[1], [0]])  # The resized axis comes last.
-        return round_to_uint8(tf.transpose(pixels, (0, 2, 3, 1)))
+        shape = tf.shape(images)
+        return _resize_tensor(self.center_box(shape[1], shape[2], tf).crop(images), self.size)
+
+    def training_array(self, image: np.ndarray, noise: Any = None) -> np.ndarray:
+        """Training's transform of one image. Pillow takes a third of the time that NumPy does."""
+        crop = self.training_box(image.shape[0], image.shape[1], noise).crop(image)
+        if crop.shape[:2] == self.size:
+            return crop
+        # Pillow would take a second or fourth channel for transparency.
+        parts = [crop] if crop.shape[-1] == 3 else np.moveaxis(crop, -1, 0)
+        bilinear = Image.Resampling.BILINEAR
+        return np.dstack(
+            [Image.fromarray(part).resize(self.size[::-1], bilinear) for part in parts]
+        )
+
+    def resize_training_tensor(self, crop: Any) -> Any:
+        """Resizes a uint8 tensor that is already cut to `training_box`, by the fastest route."""
+        import tensorflow as tf
+
+        if not self.crops_at_random:
+            return _resize_tensor(crop, self.size)
+
+        def enlarge() -> Any:
+            # Antialiasing changes nothing here. Only from floats does this use vector instructions.
+            return round_to_uint8(tf.image.resize(tf.cast(crop, tf.float32), self.size))
+
+        routes = [enlarge, lambda: _resize_tensor(crop, self.size)]
+        if min(self.size) >= _MIN_SIDE_FOR_PRODUCTS:
+            routes.insert(1, lambda: _resize_by_products(crop, self.size))
+        # The route is 0 up to the network's size, 1 up to twice that, and else the last.
+        return tf.switch_case(tf.reduce_max((tf.shape(crop)[:2] - 1) // self.size), routes)
 
     def center_box(self, height: Any, width: Any, xp: Any = np) -> Box:
         """The part of an image that evaluation sees."""
@@ -111,16 +127,18 @@ class Preprocess:
     def training_box(self, height: Any, width: Any, noise: Any, xp: Any = np) -> Box:
         """The part of an image that training sees, chosen by four uniform float32 numbers.
 
-        A random crop draws its aspect ratio, then its area among those that fit, then its place.
+        A random crop draws its aspect ratio, then its area among those that fit, then its corner.
         """
         if self.min_crop_area is None:
             return self.center_box(height, width, xp)
         cast = np.asarray if xp is np else xp.cast
-        size = cast(xp.stack([height, width]), "float32")
-        stretch = xp.exp((noise[0] - 0.5) * np.array([-1, 1], np.float32) * math.log(_MAX_ASPECT))
+        # In float32, the two libraries' exp would now and then round a side differently.
+        size, noise = cast(xp.stack([height, width]), "float64"), cast(noise, "float64")
+        stretch = xp.exp((noise[0] - 0.5) * (np.array([-1, 1]) * math.log(_MAX_ASPECT)))
+        stretch *= np.array(self.size) / math.sqrt(math.prod(self.size))
         room = size / stretch
         largest = xp.square(xp.minimum(room[0], room[1]))
-        smallest = xp.minimum(cast(height * width, "float32") * self.min_crop_area, largest)
+        smallest = xp.minimum(size[0] * size[1] * self.min_crop_area, largest)
         side = xp.sqrt(smallest + noise[1] * (largest - smallest))
         extent = xp.maximum(xp.round(side * stretch), 1.0)
         corner, extent = cast(noise[2:] * (size - extent + 1), "int32"), cast(extent, "int32")
@@ -152,16 +170,44 @@ def resize_array(image: np.ndarray, size: Size) -> np.ndarray:
     return np.ascontiguousarray((image + 0.5).astype(np.uint8))
 
 
-def resize_taps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
-    """The antialiased bilinear filter along one axis: indices and weights, each [new, taps]."""
-    step = np.float32(1) / (np.float32(new) / np.float32(old))
-    radius = np.maximum(step, 1)
+def resize_taps(old: Any, new: int, xp: Any = np) -> tuple[Any, Any]:
+    """The filter along one axis, from `old` pixels to `new`: indices and weights, each [new, taps].
+
+    The order of the float32 operations is that of TensorFlow's kernel, so the bits are too.
+    """
+    cast, arange = (np.asarray, np.arange) if xp is np else (xp.cast, xp.range)
+    old = cast(old, "float32")
+    step = 1 / (new / old)
+    radius = xp.maximum(step, 1.0)
     centers = (np.arange(new, dtype=np.float32)[:, None] + 0.5) * step
-    places = np.ceil(centers - radius - 0.5) + np.arange(2 * np.ceil(radius) + 1, dtype=np.float32)
-    weights = np.maximum(1 - np.abs((places + 0.5 - centers) * (1 / radius)), 0)
-    weights *= (places >= 0) & (places < old)
-    weights *= 1 / np.cumsum(weights, axis=1)[:, -1:]
-    return places.clip(0, old - 1).astype(np.int32), weights
+    first = -xp.floor(0.5 - (centers - radius))
+    positions = first + cast(arange(cast(2 * radius + 1.001, "int32")), "float32")
+    indices = xp.minimum(xp.maximum(positions, 0.0), old - 1)
+    weights = xp.maximum(1 - xp.abs((positions + 0.5 - centers) * (1 / radius)), 0.0)
+    weights *= cast(indices == positions, "float32")
+    return cast(indices, "int32"), weights * (1 / xp.cumsum(weights, axis=1)[:, -1:])
+
+
+def _resize_tensor(images: Any, size: Size) -> Any:
+    import tensorflow as tf
+
+    return round_to_uint8(tf.image.resize(images, size, antialias=True))
+
+
+def _resize_by_products(image: Any, size: Size) -> Any:
+    """Faster than TensorFlow's kernel for few taps, since both passes work on whole rows."""
+    import tensorflow as tf
+
+    def resize_first_axis(values: Any, old: Any, new: int) -> Any:
+        indices, weights = resize_taps(old, new, tf)
+        rows = tf.cast(tf.gather(tf.reshape(values, [old, -1]), indices), tf.float32)
+        return tf.squeeze(tf.matmul(weights[:, None], rows), 1)
+
+    (height, width), shape = size, tf.shape(image)
+    values = resize_first_axis(image, shape[0], height)  # [height, old width × channels]
+    values = resize_first_axis(tf.transpose(values), shape[1], width)  # [width, channels × height]
+    pixels = tf.transpose(round_to_uint8(tf.reshape(values, [-1, height])))
+    return tf.reshape(pixels, [height, width, shape[2]])
 
 
 def round_to_uint8(pixels: Any) -> Any:

@@ -1,5 +1,7 @@
 import io
 import itertools
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -39,6 +41,18 @@ def encoded(image, format, **options):
     picture = image if isinstance(image, Image.Image) else Image.fromarray(image)
     picture.save(file, format, **options)
     return file.getvalue()
+
+
+def png(rows, width, height, depth, colour_type, **chunks):
+    """Kinds that Pillow does not write. Chunks named after IDAT=None follow the pixels."""
+    header = struct.pack(">2I5B", width, height, depth, colour_type, 0, 0, 0)
+    pixels = zlib.compress(b"".join(b"\0" + row for row in rows))
+    parts = {"IHDR": header, **chunks} | {"IDAT": pixels, "IEND": b""}
+    named = [name.encode() + data for name, data in parts.items()]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each))
+        for each in named
+    )
 
 
 def write(path, content=b""):

@@ -1,4 +1,4 @@
-"""Windows, resizing and the caches."""
+"""Crop boxes, resizing and the caches."""
 
 import numpy as np
 import pytest
@@ -9,61 +9,59 @@ from PIL import Image
 
 from nlnet.data import open_source
 from nlnet.data.loaders.cache import Cache
-from nlnet.data.loaders.cropping import Cropper
 from nlnet.data.loaders.tf_cache import GraphCache
-from nlnet.data.resizing import resize_image, resize_mask
-from nlnet.data.views import evaluation_view
-from nlnet.data.windows import fixed_window, random_window, smallest_side
-from tests.data.helpers import assert_same, configure, encoded, noise, photo, take, turned, write
+from nlnet.data.preprocess import Preprocess
+from tests.data.helpers import assert_same, configure, encoded, noise, take, turned, write
 
 SIDES = st.integers(1, 90)
-RESIZED = configure(crop="resized")
+RANDOM = Preprocess((8, 8), 0.875, min_crop_area=0.08)
 
 
 @given(st.integers(1, 9000), st.integers(1, 9000), st.lists(st.integers(0, 2**24 - 1), min_size=4))
-def test_a_random_window_lies_inside_the_image(height, width, bits):
+def test_a_random_box_lies_inside_the_image_and_is_the_same_in_tensorflow(height, width, bits):
     uniform = np.float32(bits[:4]) / 2**24
-    window = random_window(height, width, uniform, RESIZED)
-    assert 0 <= window.top < window.top + window.height <= height
-    assert 0 <= window.left < window.left + window.width <= width
-    assert min(window[2:]) >= smallest_side(height, width, RESIZED, tf)
+    box = RANDOM.training_box(height, width, uniform)
+    assert 0 <= box.top < box.top + box.height <= height
+    assert 0 <= box.left < box.left + box.width <= width
+    assert RANDOM.training_box(height, width, tf.constant(uniform), tf) == box
 
 
-def test_random_windows_span_the_recipes_areas_and_aspects():
+def test_random_boxes_span_the_recipes_areas_and_aspects():
     draws = np.random.default_rng(0).random((2000, 4), np.float32)
-    _, _, heights, widths = np.array([random_window(375, 500, u, RESIZED) for u in draws]).T
+    _, _, heights, widths = np.array([RANDOM.training_box(375, 500, u) for u in draws]).T
     areas, aspects = heights * widths / (375 * 500), widths / heights
     np.testing.assert_allclose([areas.min(), areas.max()], [0.08, 1], rtol=0.05)
     np.testing.assert_allclose([aspects.min(), aspects.max()], [3 / 4, 4 / 3], rtol=0.02)
 
 
-def test_evaluation_takes_the_centre_square():
+def test_evaluation_takes_the_centre_in_the_networks_shape():
     image = noise(16, 30)
-    view = evaluation_view(image[None], configure(image_size=14, eval_crop=0.875))
-    np.testing.assert_array_equal(view[0], image[1:15, 8:22])
+    np.testing.assert_array_equal(Preprocess((14, 14), 0.875).array(image), image[1:15, 8:22])
+    np.testing.assert_array_equal(Preprocess((10, 30), 1.0).array(image), image[3:13])
 
 
-@given(SIDES, SIDES, st.integers(1, 40), st.sampled_from([1, 3, 4]))
-def test_pillow_and_tensorflow_resize_alike(height, width, size, channels):
-    config, image = configure(image_size=size, eval_crop=0.9), noise(height, width, 0, channels)
-    ours = resize_image(fixed_window(height, width, config).of(image), size)
-    np.testing.assert_allclose(ours.astype(int), evaluation_view(image[None], config)[0], atol=1)
+@given(SIDES, SIDES, st.tuples(SIDES, SIDES), st.sampled_from([1, 2, 3, 4]))
+def test_numpy_resizes_to_tensorflows_bits_and_pillow_to_a_level(height, width, size, channels):
+    preprocess, image = Preprocess(size), noise(height, width, 0, channels)
+    expected = np.floor(tf.image.resize(image, size, antialias=True) + 0.5)
+    np.testing.assert_array_equal(preprocess.array(image), expected)
+    np.testing.assert_array_equal(preprocess.tensors(image[None])[0], expected)
+    np.testing.assert_allclose(preprocess.training_array(image), expected, atol=1)
+
+
+@pytest.mark.parametrize("shape", [(9, 130), (128, 160), (129, 100), (256, 320), (257, 170)])
+def test_each_fast_route_of_training_gives_evaluations_pixels(shape):
+    preprocess, crop = Preprocess((128, 160), min_crop_area=0.08), noise(*shape)
+    found = preprocess.resize_training_tensor(crop).numpy().astype(int)
+    np.testing.assert_allclose(found, preprocess.array(crop), atol=1)
+    assert np.mean(found != preprocess.array(crop)) < 0.01
 
 
 def test_masks_take_the_pixel_under_each_centre():
     mask = np.arange(6 * 15, dtype=np.int32).reshape(6, 15)
-    expected = Image.fromarray(mask).resize((10, 10), Image.Resampling.NEAREST)
-    np.testing.assert_array_equal(resize_mask(mask, 10), expected)
-
-
-def test_a_photo_decoded_at_a_reduced_scale_shows_the_same_crop():
-    picture, config = photo(600, 800), configure(crop="resized", image_size=16, min_crop_area=0.3)
-    content, uniform = tf.constant(encoded(picture, "JPEG")), np.float32([0.9, 0.3, 0.8, 0.1])
-    cropper = Cropper(config)
-    assert cropper._whole_jpeg(content).shape == (75, 100, 3)
-    expected = resize_image(random_window(600, 800, uniform, config).of(picture), 16)
-    found = cropper.view(content, True, None, uniform).numpy()
-    assert np.abs(found.astype(int) - expected).mean() < 3
+    expected = Image.fromarray(mask).resize((10, 4), Image.Resampling.NEAREST)
+    for xp in (np, tf):
+        np.testing.assert_array_equal(Preprocess((4, 10)).mask(mask, xp), expected)
 
 
 @pytest.mark.parametrize("crop", ["resized", "none"])
@@ -92,5 +90,5 @@ def test_the_caches_make_an_entry_once_and_stop_at_their_size():
     made.clear()
     in_graph = GraphCache(20e-6)
     for key in "abcabc":
-        in_graph.use(key, lambda key=key: make(key), tf.identity, lambda key=key: make(key))
+        in_graph.get(key, lambda key=key: make(key), tf.identity, lambda key=key: make(key))
     assert made == list("abcc")

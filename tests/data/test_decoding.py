@@ -1,30 +1,26 @@
+import os
+import socket
 import struct
-import zlib
 
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
 
-from nlnet.data.decoding.images import count_channels, read_header, read_image, read_stored
+from nlnet.data.decoding.images import (
+    count_channels,
+    from_pillow,
+    read_header,
+    read_image,
+    read_stored,
+)
 from nlnet.data.decoding.inspection import inspect
+from nlnet.data.decoding.volumes import read_shape
 from nlnet.errors import UserError
-from tests.data.helpers import encoded, noise, photo, turned, write
+from tests.data.helpers import encoded, noise, photo, png, turned, write
 
 PHOTO = photo()
 GREY = PHOTO[..., 0]
-
-
-def png(rows, width, height, depth, colour_type, **chunks):
-    """Kinds that Pillow does not write."""
-    header = struct.pack(">2I5B", width, height, depth, colour_type, 0, 0, 0)
-    pixels = zlib.compress(b"".join(b"\0" + row for row in rows))
-    parts = {"IHDR": header, **chunks, "IDAT": pixels, "IEND": b""}
-    named = [name.encode() + data for name, data in parts.items()]
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each))
-        for each in named
-    )
 
 
 def deep_png(values, **chunks):
@@ -147,6 +143,25 @@ def test_ordinary_jpegs_are_told_from_the_header(tmp_path):
         encoded(PHOTO, "JPEG") + b"a phone's own data",
     ]:
         assert inspect(str(write(tmp_path / "a.png", content))) == (True, 24, 32)
+
+
+def test_only_regular_files_are_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A socket's path must be short.
+    os.mkfifo("pipe.jpg")
+    os.symlink(os.devnull, "device.jpg")
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind("socket.jpg")
+    for name in ("pipe.jpg", "device.jpg", "socket.jpg"):
+        for read in (inspect, read_image, read_header, read_stored, read_shape):
+            with pytest.raises(UserError, match=f"^{name} is not a regular file"):
+                read(name)
+
+
+def test_an_image_in_memory_gives_the_pixels_of_its_file_and_is_left_alone(tmp_path):
+    with Image.open(write(tmp_path / "a.png", turned(PHOTO, "PNG"))) as image:
+        for _ in range(2):
+            np.testing.assert_array_equal(from_pillow(image, 3, "a"), PHOTO)
+        assert image.size == (24, 32)
 
 
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):

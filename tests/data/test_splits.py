@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from nlnet.data import NOISE, Shard, open_source
+from nlnet.support.threads import CORES
 from tests.data.helpers import (
     assert_same,
     configure,
@@ -110,10 +112,34 @@ def test_evaluation_counts_each_example_once_over_uneven_hosts(data):
     assert scored(split, 4, (0, 64)) == []
 
 
+def test_a_pods_evaluation_data_set_is_padded_for_ever(data):
+    split = train_split(data)
+    dataset = split.evaluation_dataset(4, Shard(1, 3))
+    if split.needs_python:
+        assert dataset is None
+        return
+    assert dataset.element_spec["image"].shape == (4, 8, 8, 3)
+    batches = list(dataset.take(4).as_numpy_iterator())
+    real = [(int(image[0, 0, 0]), label) for image, label in scored(split, 4, (1, 3))]
+    labels = np.concatenate([batch["label"] for batch in batches])
+    assert list(zip(greys(batches), labels, strict=True)) == real + [(0, -1)] * 7
+    assert next(iter(split.evaluation_dataset(4, Shard(0, 64))))["label"].numpy().max() == -1
+
+
 def test_needs_python_says_whether_the_graph_calls_back(data):
     split = train_split(data, crop="resized")
     graph = split.training_dataset(0, Shard())._as_serialized_graph().numpy()
     assert (b"PyFunc" in graph) == split.needs_python == (data["path"].suffix == ".npz")
+
+
+def test_loading_again_and_again_leaves_no_threads():
+    data = {"source": "textures", "examples": 8}
+    splits, counts = [], []
+    for _ in range(3):
+        splits.append(train_split(data))
+        take(splits[-1], 1)
+        counts.append(threading.active_count())
+    assert counts[-1] - counts[0] < min(CORES, 16)  # The shared pool may still have been growing.
 
 
 def test_sources_without_tensorflow(tmp_path):

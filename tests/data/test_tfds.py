@@ -21,6 +21,7 @@ from tests.data.helpers import (
     prepare_tfds,
     scored,
     take,
+    turned,
     write,
 )
 
@@ -129,11 +130,10 @@ def test_pet_masks_count_from_one_and_keep_their_size_in_evaluation(tmp_path):
     np.testing.assert_array_equal(pairs[-1][0], batch["image"][0])
 
 
-def test_masks_that_would_be_misread_are_refused(tmp_path):
+def test_masks_follow_the_rules_of_folders(tmp_path):
     ids = np.eye(8, dtype=np.uint8)
-    palette = Image.fromarray(ids).convert("P")
-    masks = {"train": 255 * ids[..., None], "validation": 7 * ids[..., None]}
-    masks["test"] = io.BytesIO(encoded(palette, "PNG"))
+    masks = {"train": 255 * ids[..., None], "validation": (255 * ids + ids[::-1])[..., None]}
+    masks["test"] = io.BytesIO(turned(ids[:, :6], "PNG"))
     splits = {name: [{"image": flat(0), "segmentation_mask": mask}] for name, mask in masks.items()}
     prepare_tfds(tmp_path, "lines", MASKED, splits)
     fields = {"path": tmp_path, "tfds_name": "lines", "num_classes": 2}
@@ -141,9 +141,20 @@ def test_masks_that_would_be_misread_are_refused(tmp_path):
         open_source(configure("segmentation", **fields)).check()
     splits = open_source(configure("segmentation", ignore_label=-1, **fields)).splits
     np.testing.assert_array_equal(scored(splits["train"])[0][1], ids)
-    with pytest.raises(UserError, match="beyond its 2 classes"):
+    with pytest.raises(UserError, match="beyond its 2 classes"):  # 0, 1 and 255
         scored(splits["val"])
-    with pytest.raises(UserError, match="8-bit grey PNGs"):
+    with pytest.raises(UserError, match="differ in size"):
+        scored(splits["test"])
+
+
+def test_a_record_that_cannot_be_decoded_is_explained(tmp_path):
+    files = {"train": encoded(photo(), "JPEG")[:-40], "test": encoded(photo(), "TIFF")}
+    splits = {name: [{"image": io.BytesIO(file), "label": 0}] for name, file in files.items()}
+    prepare_tfds(tmp_path, "odd", LABELLED, splits)
+    splits = open_source(configure(path=tmp_path, tfds_name="odd")).splits
+    with pytest.raises(UserError, match="is damaged"):
+        scored(splits["train"])
+    with pytest.raises(UserError, match=r"decoded: only JPEG, .* Convert it to PNG\.$"):
         scored(splits["test"])
 
 

@@ -29,7 +29,9 @@ logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # tifffile 
 # Leaves out formats such as EPS, for which Pillow runs another program.
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+GRAPH_REFUSAL = "Cannot decode an image: "  # starts each refusal of the in-graph decoder
 PNG_DEPTH_OFFSET = 24  # The colour type follows it.
+_JPEG_WITH_RESOLUTION = b"\xff\xd8\xff\xe0\0\x10JFIF\0\1\1\1\0\x48\0\x48\0\0"
 _TAG = ExifTags.Base
 _CHANNEL_SAMPLE = 32  # files that count_channels looks at
 _TRANSPOSES = {  # what makes an image of each EXIF orientation upright
@@ -183,7 +185,7 @@ def is_image(path: str) -> bool:
         if file.read(4) in _TIFF_SIGNATURES:
             return True
         try:
-            return bool(Image.open(file, formats=_known_formats()))
+            return bool(_open_with_pillow(file))
         except (OSError, ValueError):
             return False
 
@@ -233,7 +235,7 @@ def _open(file: IO[bytes], name: str) -> Any:
     file.seek(0)
     signature = file.read(4)
     try:
-        image = Image.open(file, formats=_known_formats())
+        image = _open_with_pillow(file)
     except UnidentifiedImageError:
         if signature not in _TIFF_SIGNATURES:
             cause = "is not a JPEG, PNG, TIFF, BMP, GIF or WebP image" if signature else "is empty"
@@ -246,6 +248,17 @@ def _open(file: IO[bytes], name: str) -> Any:
     page = import_extra("tifffile", "geo").TiffFile(file).pages.first
     check_size(name, page.imagelength, page.imagewidth)
     return page
+
+
+def _open_with_pillow(file: IO[bytes]) -> Image.Image:
+    try:
+        return Image.open(file, formats=_known_formats())
+    except UnidentifiedImageError:
+        file.seek(0)
+        if file.read(2) != b"\xff\xd8":
+            raise
+        # Pillow gives up on a JPEG whose EXIF has a damaged resolution, unless JFIF gives one.
+        return Image.open(io.BytesIO(_JPEG_WITH_RESOLUTION + file.read()), formats=["JPEG"])
 
 
 def _upright(image: Image.Image) -> Image.Image:

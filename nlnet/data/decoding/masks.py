@@ -11,8 +11,8 @@ from nlnet.errors import UserError
 
 MAX_CLASSES = 256  # Predicted masks have one byte a pixel.
 BINARY_SETTINGS = "--config.data.num_classes=2 --config.data.ignore_label=-1"
-_WHITE = 255
-_ENOUGH_WHITE = 1000  # This many masks of only 0 and 255 settle that the set is black and white.
+WHITE = 255
+_ENOUGH_MASKS = 1000  # This many masks of only 0 and 255 settle that the set is black and white.
 _SHOWN = 16  # ids or colours in a message
 _CHUNK_PIXELS = 1 << 20  # Colours are looked up in chunks, to bound the memory for large masks.
 
@@ -44,7 +44,7 @@ def to_ids(stored: np.ndarray, config: Config, num_classes: int, name: str) -> n
     stray = ((values < 0) | (values >= num_classes)) & ~ignored
     if stray.any():
         found = np.unique(values[stray])
-        if num_classes != 2 or found.tolist() != [_WHITE] or (values == 1).any():
+        if num_classes != 2 or found.tolist() != [WHITE] or (values == 1).any():
             raise UserError(
                 f"{name} holds the ids {listed(found)}, but data.num_classes={num_classes} allows "
                 f"0 to {num_classes - 1}. Raise it, or set data.ignore_label to an id that is no "
@@ -66,16 +66,16 @@ def check_foreground(masks: Iterable[tuple[str, np.ndarray]], config: Config) ->
 
     One such mask proves nothing, so this reads on until it meets a class other than 0.
     """
-    if config.data.colors or config.data.ignore_label != _WHITE:
+    if config.data.colors or config.data.ignore_label != WHITE:
         return
     white = []
     for name, stored in masks:
         ids = stored_ids(stored, name)
-        if ids - {0, _WHITE}:
+        if ids - {0, WHITE}:
             return
-        if _WHITE in ids:
+        if WHITE in ids:
             white.append(name)
-        if len(white) == _ENOUGH_WHITE:
+        if len(white) == _ENOUGH_MASKS:
             break
     if white:
         raise UserError(

@@ -1,21 +1,270 @@
-"""Decodes image files inside a TensorFlow graph, with no Python and no XLA."""
+"""Decodes image files inside a TensorFlow graph, to the pixels that `images.py` gives.
+
+It runs in SavedModels and on the hosts of a TPU pod, so it uses neither Python nor XLA. A file
+that TensorFlow's decoders would misread fails an assertion.
+"""
+
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
-from nlnet.data.preprocess import round_to_uint8
+from nlnet.data.decoding import metadata
+from nlnet.data.decoding.images import MAX_PIXELS, PNG_DEPTH_OFFSET
+from nlnet.data.decoding.metadata import bytes_at, contains, integer, require
+from nlnet.data.preprocess import Box
+
+MAX_JPEG_PIXELS = (2**29 - 1) // 3  # TensorFlow's own limit
+
+_DCT = "INTEGER_ACCURATE"  # gives Pillow's pixels; TensorFlow's default does not
+_CROP_MARGIN = 2  # Colour is interpolated across columns, so those at a crop's edge would differ.
+_ADOBE_SEGMENT = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0"
+_LUMA = (19595, 38470, 7471)  # ITU-R 601, in 65536ths
+_PNG_HEADER_BYTES = 33
+_PNG_GREY, _PNG_RGB, _PNG_PALETTE, _PNG_ALPHA = 0, 2, 3, 4  # colour types; the last is a flag
+
+# The most common kind of PNG needs only TensorFlow's decoder: no alpha, sides below 16,384, and
+# none of the extra chunks. A search for those spares most files the slow walk over their chunks.
+_SIMPLE_PNG = r"\CPNG\r\n\x1a\n\C{4}IHDR(?:\x00\x00[\x00-\x3f]\C){2}\C[\x00\x02\x03]"
+_PNG_EXTRAS = ("tRNS", "eXIf", "Raw profile type exif", "XML:com.adobe.xmp")
+
+
+def _traced(function: Callable[[tf.Tensor], Any]) -> Callable[[tf.Tensor], Any]:
+    """Traces a function of a file's bytes once, for all graphs, and keeps it from being inlined.
+
+    TensorFlow spends time on every operation of an inlined branch, even if it is not taken.
+    """
+    return tf.function(
+        function,
+        input_signature=[tf.TensorSpec([], tf.string)],
+        autograph=False,
+        experimental_attributes={"_noinline": True},
+    )
 
 
 def decode(content: tf.Tensor, channels: int) -> tf.Tensor:
-    """uint8 [height, width, channels] from the bytes of one file."""
+    """Decodes the bytes of one file to the picture that `read_image` gives.
 
-    def jpeg() -> tf.Tensor:
-        return tf.io.decode_jpeg(content, 3, dct_method="INTEGER_ACCURATE")
+    Args:
+        content: A scalar string with a JPEG, a PNG, an uncompressed BMP or an opaque GIF.
+        channels: 1 for grey or 3 for RGB.
 
-    def png() -> tf.Tensor:
-        color, alpha = tf.split(tf.cast(tf.io.decode_png(content, 4), tf.float32), [3, 1], axis=-1)
-        return round_to_uint8(255 + (color - 255) * (alpha / 255))  # over white
+    Returns:
+        uint8 [height, width, channels], upright, with transparency laid over white. Any other
+        file, or one that is too large, raises InvalidArgumentError when the graph runs.
 
-    image = tf.cond(tf.io.is_jpeg(content), jpeg, png)
+    Example:
+        >>> decode(tf.io.read_file("cat.jpg"), 3).shape
+        TensorShape([375, 500, 3])
+    """
+    content = tf.convert_to_tensor(content)
+    image = tf.cond(
+        tf.strings.regex_full_match(tf.strings.substr(content, 0, 26), _SIMPLE_PNG),
+        lambda: tf.cond(
+            contains(content, *_PNG_EXTRAS),
+            lambda: _png(content),
+            lambda: tf.io.decode_png(content, 3),
+        ),
+        lambda: tf.cond(
+            is_ordinary_jpeg(content), lambda: decode_jpeg(content), lambda: _any_format(content)
+        ),
+    )
     if channels == 1:
-        image = round_to_uint8(tf.image.rgb_to_grayscale(tf.cast(image, tf.float32)))
+        luma = tf.reduce_sum(tf.cast(image, tf.int32) * _LUMA, -1, keepdims=True)
+        image = tf.cast((luma + 2**15) // 2**16, tf.uint8)
     return tf.ensure_shape(image, (None, None, channels))
+
+
+@_traced
+def decode_mask(content: tf.Tensor) -> tf.Tensor:
+    """A PNG mask's values as upright int32 [height, width], by the rules of `masks.py`."""
+    reason = "masks in records must be PNGs. Prepare the data set again, from arrays."
+    with require(tf.strings.substr(content, 0, 4) == b"\x89PNG", reason):
+        content = _png_within_limit(content)
+    depth, colour_type = tf.unstack(bytes_at(content, PNG_DEPTH_OFFSET, 2))
+
+    def values_of(png: tf.Tensor, channels: int, bits: Any = depth) -> tf.Tensor:
+        """Undoes the decoder's stretch to 16 bits."""
+        stretched = tf.cast(tf.io.decode_png(png, channels, tf.uint16), tf.int32)
+        return stretched // (65535 // (2**bits - 1))
+
+    def from_palette() -> tf.Tensor:
+        """TensorFlow gives no indices, so the palette is replaced by one in which they are grey."""
+        chunks = metadata.png_chunks(content)
+        pixels = tf.strings.reduce_join(chunks[tf.strings.substr(chunks, 4, 4) == b"IDAT"])
+        palette = _png_chunk(b"PLTE", bytes(value for value in range(256) for _ in "rgb"))
+        header = tf.strings.substr(content, 0, _PNG_HEADER_BYTES)
+        return values_of(header + palette + pixels + _png_chunk(b"IEND", b""), 1, bits=8)
+
+    def from_channels() -> tf.Tensor:
+        red, green, blue, alpha = tf.unstack(values_of(content, 4), 4, -1)
+        is_grey = tf.reduce_all((red == green) & (red == blue))
+        is_hidden = (colour_type >= _PNG_ALPHA) & _is_flat(red) & ~_is_flat(alpha)
+        with (
+            require(is_grey, "a mask is colour-coded. Store ids as grey values."),
+            require(~is_hidden, "a mask is drawn in its transparency. Store ids as grey values."),
+        ):
+            return tf.identity(red[..., None])
+
+    cases = [
+        (colour_type == _PNG_GREY, lambda: values_of(content, 1)),
+        (colour_type == _PNG_PALETTE, from_palette),
+    ]
+    values = tf.case(cases, from_channels)
+    return tf.cond(
+        contains(content, *_PNG_EXTRAS),
+        lambda: _upright(values, _png_orientation(content)),
+        lambda: values,
+    )[..., 0]
+
+
+def is_ordinary_jpeg(content: tf.Tensor) -> tf.Tensor:
+    """Whether this is an upright JPEG in grey or RGB, as the two functions below need."""
+
+    def check() -> tf.Tensor:
+        height, width, components = tf.unstack(tf.io.extract_jpeg_shape(content, tf.int64), 3)
+        fits = (height * width <= MAX_JPEG_PIXELS) & (components <= 3)
+        return fits & (_jpeg_orientation(content) == 1)
+
+    return tf.cond(tf.io.is_jpeg(content), check, lambda: tf.constant(False))
+
+
+def decode_jpeg(content: tf.Tensor) -> tf.Tensor:
+    """All of an ordinary JPEG, in RGB."""
+    return tf.io.decode_jpeg(content, 3, dct_method=_DCT)
+
+
+def decode_jpeg_crop(content: tf.Tensor, choose: Callable[[Any, Any], Box]) -> tf.Tensor:
+    """Decodes only the box that `choose(height, width)` gives, to the same pixels."""
+    shape = tf.io.extract_jpeg_shape(content)
+    top, left, height, width = choose(shape[0], shape[1])
+    start = tf.maximum(left - _CROP_MARGIN, 0)
+    end = tf.minimum(left + width + _CROP_MARGIN, shape[1])
+    window = tf.stack([top, start, height, end - start])
+    part = tf.io.decode_and_crop_jpeg(content, window, 3, dct_method=_DCT)
+    return Box(0, left - start, height, width).crop(part)
+
+
+@_traced
+def _any_format(content: tf.Tensor) -> tf.Tensor:
+    decoders = {b"\xff\xd8": _jpeg, b"\x89P": _png, b"GI": _gif, b"BM": _bmp}
+    matches = tf.strings.substr(content, 0, 2) == list(decoders)
+    reason = "only JPEG, PNG, BMP and GIF files are decoded inside TensorFlow. Convert it to PNG."
+    with require(tf.reduce_any(matches), reason):
+        index = tf.argmax(matches, output_type=tf.int32)
+    return tf.switch_case(index, [functools.partial(each, content) for each in decoders.values()])
+
+
+_read_jpeg_orientation = _traced(metadata.jpeg_orientation)
+_png_orientation = _traced(lambda content: metadata.png_orientation(metadata.png_chunks(content)))
+
+
+def _jpeg_orientation(content: tf.Tensor) -> tf.Tensor:
+    has_metadata = contains(content, r"Exif\x00\x00", "tiff:Orientation")
+    return tf.cond(has_metadata, lambda: _read_jpeg_orientation(content), lambda: tf.constant(1))
+
+
+def _jpeg(content: tf.Tensor) -> tf.Tensor:
+    height, width, components = tf.unstack(tf.io.extract_jpeg_shape(content), 3)
+    # Pillow takes CMYK to be inverted, as Adobe stores it. TensorFlow has to be told.
+    marked = tf.cond(
+        components == 4,
+        lambda: b"\xff\xd8" + _ADOBE_SEGMENT + tf.strings.substr(content, 2, -1),
+        lambda: content,
+    )
+    with _require_size(height, width, MAX_JPEG_PIXELS):
+        image = decode_jpeg(marked)
+    return _upright(image, _jpeg_orientation(content))
+
+
+@_traced
+def _png(content: tf.Tensor) -> tf.Tensor:
+    content = _png_within_limit(content)
+    depth, colour_type = tf.unstack(bytes_at(content, PNG_DEPTH_OFFSET, 2))
+    key, orientation = tf.cond(
+        contains(content, *_PNG_EXTRAS),
+        lambda: (
+            metadata.chunk_data(metadata.png_chunks(content), b"tRNS"),
+            _png_orientation(content),
+        ),
+        lambda: (tf.constant(b""), tf.constant(1)),
+    )
+
+    def over_white() -> tf.Tensor:
+        colour, alpha = tf.split(tf.cast(tf.io.decode_png(content, 4), tf.int32), [3, 1], -1)
+        # Pillow compares the transparent colour of 16-bit RGB by its high bytes.
+        is_key = tf.reduce_all(colour == bytes_at(key, 0, 6)[::2], -1, keepdims=True)
+        alpha = tf.where((depth == 16) & (colour_type == _PNG_RGB) & is_key, 0, alpha)
+        return tf.cast(255 - ((255 - colour) * alpha + 127) // 255, tf.uint8)
+
+    # Asked for alpha where there is none, TensorFlow makes 1- to 4-bit images nearly transparent.
+    has_alpha = (colour_type >= _PNG_ALPHA) | (key != b"")
+    image = tf.cond(has_alpha, over_white, lambda: tf.io.decode_png(content, 3))
+    return _upright(image, orientation)
+
+
+def _gif(content: tf.Tensor) -> tf.Tensor:
+    header = bytes_at(content, 6, 5)
+    width, height = tf.unstack(integer(tf.reshape(header[:4], [2, 2]), little_endian=True))
+    start = 13 + tf.where(header[4] >= 128, 6 * 2 ** (header[4] % 8), 0)  # past the palette
+
+    def measure(head: tf.Tensor) -> tuple[Any, Any]:
+        """A block starts with its length. An empty one precedes each extension, and the frame."""
+        is_frame = (head[0] == 0) & (head[1] != ord("!"))
+        return tf.where(head[0] > 0, head[0] + 1, tf.where(is_frame, 10, 3)), is_frame
+
+    body = tf.strings.substr(content, tf.minimum(start, tf.strings.length(content)), -1)
+    blocks = metadata.split_segments(b"\0" + body, 0, measure)
+    controls = tf.io.decode_raw(blocks[1:][blocks[:-1] == b"\0!\xf9"], tf.uint8, fixed_length=2)
+    is_opaque = tf.reduce_all(controls[:, 1] % 2 == 0)
+    fills_canvas = blocks[-1] == b"\0,\0\0\0\0" + tf.strings.substr(content, 6, 4)
+    reason = "TensorFlow misreads a GIF with transparency. Convert it to PNG."
+    with _require_size(height, width), require(is_opaque & fills_canvas, reason):
+        image = tf.io.decode_image(content, 3, expand_animations=False)
+    return tf.ensure_shape(image, (None, None, 3))
+
+
+def _bmp(content: tf.Tensor) -> tf.Tensor:
+    fields = integer(tf.reshape(bytes_at(content, 14, 20), [5, 4]), little_endian=True)
+    header_size, width, height, planes_and_bits, compression = tf.unstack(fields)
+    bits = planes_and_bits // 2**16
+
+    def from_palette() -> tf.Tensor:
+        palette = tf.reshape(bytes_at(content, 14 + header_size, 1024), [256, 4])[:, 2::-1]
+        indices = tf.cast(tf.io.decode_bmp(content, 3)[..., 0], tf.int32)
+        return tf.gather(tf.cast(palette, tf.uint8), indices)
+
+    is_plain = (header_size >= 40) & (compression == 0) & tf.reduce_any(bits == [8, 24, 32])
+    reason = "TensorFlow decodes only uncompressed BMPs of 8, 24 or 32 bits. Convert it to PNG."
+    with require(is_plain, reason), _require_size(tf.abs(height), width):
+        return tf.cond(bits == 8, from_palette, lambda: tf.io.decode_bmp(content, 3))
+
+
+def _upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    def turn() -> tf.Tensor:
+        swapped = tf.cond(orientation >= 5, lambda: tf.transpose(image, (1, 0, 2)), lambda: image)
+        flips = tf.gather([[0, 0], [0, 1], [1, 1], [1, 0]], (orientation - 1) % 4)
+        return tf.reverse(swapped, tf.where(flips == 1)[:, 0])
+
+    return tf.cond(orientation == 1, lambda: image, turn)
+
+
+def _png_chunk(kind: bytes, data: bytes) -> bytes:
+    return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
+
+
+def _png_within_limit(content: tf.Tensor) -> tf.Tensor:
+    width, height = tf.unstack(integer(tf.reshape(bytes_at(content, 16, 8), [2, 4])))
+    with _require_size(height, width):
+        return tf.identity(content)
+
+
+def _require_size(height: tf.Tensor, width: tf.Tensor, limit: int = MAX_PIXELS) -> Any:
+    pixels = tf.cast(height, tf.int64) * tf.cast(width, tf.int64)
+    return require(pixels <= limit, f"it has more than {limit:,} pixels. Cut it into smaller ones.")
+
+
+def _is_flat(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_min(values) == tf.reduce_max(values)

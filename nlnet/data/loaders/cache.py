@@ -16,18 +16,19 @@ class Cache:
     """Keeps tuples of arrays up to a total size. Safe to share between threads and splits."""
 
     def __init__(self, gigabytes: float) -> None:
-        self._room = gigabytes * 1e9
+        self._free_bytes = gigabytes * 1e9
         self._entries: dict[Hashable, tuple[Any, ...]] = {}
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+        """Returns the cached entry, or calls `make` and caches the result if there is room."""
         if key in self._entries:
             return self._entries[key]
         entry = make()
         size = BYTES_PER_ENTRY + sum(np.asarray(part).nbytes for part in entry)
         with self._lock:
-            if size <= self._room and key not in self._entries:
-                self._room -= size
+            if size <= self._free_bytes and key not in self._entries:
+                self._free_bytes -= size
                 # A slice would keep all of the array that it was cut from.
                 self._entries[key] = tuple(np.array(part) for part in entry)
         return entry

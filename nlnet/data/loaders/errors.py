@@ -8,11 +8,13 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nlnet.data.decoding.images import read_image
+from nlnet.data.decoding.images import GRAPH_REFUSAL, read_image
 from nlnet.errors import UserError
 
 # The text is in base64, because TensorFlow escapes it and wraps it in more text.
 _REPORT = re.compile(r"nlnet (?:message|file with (\d+) channels) <([\w=-]*)>")
+_DECODER_REFUSAL = re.compile(re.escape(GRAPH_REFUSAL) + r"([^\]]*)\]")
+_DECODER_FAILURE = re.compile(r"\{\{node [^}]*(Decode(AndCrop)?(Jpeg|Png|Bmp|Image)|JpegShape)")
 
 
 @contextlib.contextmanager
@@ -47,6 +49,10 @@ def _report(condition: Any, kind: str, text: Any) -> Any:
 def _cause(message: str) -> str | None:
     if damage := re.search(r"(corrupted|truncated) record at \d+", message):
         return f"A file of the TFDS data set is damaged ({damage[0]}). Copy or prepare it again."
+    if refusal := _DECODER_REFUSAL.search(message):
+        return f"An image in the TFDS data set cannot be decoded: {refusal[1]}"
+    if _DECODER_FAILURE.search(message):
+        return "An image in the TFDS data set is damaged. Prepare the data set again without it."
     if not (report := _REPORT.search(message)):
         return None
     channels, text = report[1], os.fsdecode(base64.urlsafe_b64decode(report[2]))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from nlnet.config import Config
 from nlnet.data.loaders.cache import Cache
 from nlnet.data.loaders.python_loader import ExampleSplit
+from nlnet.data.loaders.settings import LoaderSettings
 from nlnet.data.readers import folders, generated
 from nlnet.data.source import Examples, Split
 from nlnet.support.extras import is_installed
@@ -15,15 +16,29 @@ _GENERATED_CACHE_GB = 2.0
 def create_loaders(
     examples_by_split: Mapping[str, Examples], config: Config, channels: int
 ) -> dict[str, Split]:
-    """Wraps each split's examples in a loader. Reads no file and runs no TensorFlow operation."""
+    """Wraps each split's examples in a loader. Reads no file and runs no TensorFlow operation.
+
+    Args:
+        examples_by_split: Any `Examples`, by the split's name.
+        config: Gives the preprocessing, the seed, the batch size and the cache's size.
+        channels: Those of the examples' images.
+
+    Returns:
+        A `Split` for each name. Class folders get tf.data where TensorFlow is installed.
+
+    Example:
+        >>> splits = create_loaders(catalog.splits, config, catalog.channels)
+        >>> batch = next(splits["train"].training_arrays(0, Shard()))
+    """
+    settings = LoaderSettings.from_config(config, channels)
     is_generated = config.data.source in generated.GENERATED
-    cache = Cache(config.data.cache_gb or (_GENERATED_CACHE_GB if is_generated else 0))
+    cache = Cache(settings.cache_gb or (_GENERATED_CACHE_GB if is_generated else 0))
 
     def loader(examples: Examples) -> Split:
         if isinstance(examples, folders.FileExamples) and is_installed("tensorflow"):
             from nlnet.data.loaders.file_loader import FileSplit
 
-            return FileSplit(examples, config, channels)
-        return ExampleSplit(examples, config, channels, cache)
+            return FileSplit(examples, settings)
+        return ExampleSplit(examples, settings, cache)
 
     return {name: loader(examples) for name, examples in examples_by_split.items()}

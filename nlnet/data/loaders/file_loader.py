@@ -1,28 +1,30 @@
 """Batches of image files. TensorFlow decodes ordinary JPEGs, and Pillow all others."""
 
 import functools
+import io
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from nlnet.config import Config
 from nlnet.data.decoding.images import read_image
-from nlnet.data.loaders.cropping import Cropper, decode_jpeg, either
+from nlnet.data.decoding.tensorflow import MAX_JPEG_PIXELS, decode_jpeg
+from nlnet.data.loaders.cropping import Cropper, smart_cond
 from nlnet.data.loaders.errors import blame_file_unless
 from nlnet.data.loaders.sampling import Sampler
-from nlnet.data.loaders.tf_loader import Dataset, GraphSplit, Rows, arrays, finished, plain
+from nlnet.data.loaders.settings import LoaderSettings
+from nlnet.data.loaders.tf_loader import Dataset, GraphSplit, Rows, no_autograph
 from nlnet.data.readers.folders import FileExamples
 from nlnet.data.source import Shard
-from nlnet.data.views import evaluation_view
-from nlnet.data.windows import crops_at_random, is_whole
 
 
 class FileSplit(GraphSplit):
-    def __init__(self, files: FileExamples, config: Config, channels: int) -> None:
-        super().__init__(config, channels)
+    """Image files with class ids."""
+
+    def __init__(self, files: FileExamples, settings: LoaderSettings) -> None:
+        super().__init__(settings)
         self._files = files
 
     def __len__(self) -> int:
@@ -37,18 +39,18 @@ class FileSplit(GraphSplit):
 
     @functools.cached_property
     def _columns(self) -> dict[str, np.ndarray]:
-        infos = np.array(self._files.infos, np.int32)
+        ordinary, heights, widths = np.array(self._files.infos, np.int64).T
+        fits = heights * widths <= MAX_JPEG_PIXELS
         return {
             "path": np.array([os.fsencode(path) for path in self._files.paths], object),
             "label": self._files.labels,
-            "ordinary": (infos[:, 0] == 1) & (self._channels == 3),
-            "size": infos[:, 1:],
+            "ordinary": (ordinary == 1) & fits & (self._settings.channels == 3),
         }
 
     @functools.cached_property
-    def _are_whole(self) -> bool:
-        size = self._config.data.image_size
-        return (self._columns["size"] == size).all() and is_whole(size, size, self._config)
+    def _needs_no_resize(self) -> bool:
+        sizes = {(info.height, info.width) for info in self._files.infos}
+        return all(self._settings.preprocess.is_identity(*size) for size in sizes)
 
     def _epoch(self, sampler: Sampler, epoch: tf.Tensor, start: tf.Tensor, shard: Shard) -> Dataset:
         with tf.init_scope():  # As constants of the graph, a million paths would be slow to copy.
@@ -56,74 +58,74 @@ class FileSplit(GraphSplit):
         order = sampler.order(epoch, len(self), tf)
 
         def rows_at(step: tf.Tensor) -> Rows:
-            places = sampler.places(step, shard)
-            indices = tf.gather(order, places % len(self))
-            noise, crop_noise = sampler.noise(epoch, places, tf)
+            positions = sampler.positions(step, shard)
+            indices = tf.gather(order, positions % len(self))
+            noise, crop_noise = sampler.noise(epoch, positions, tf)
             rows = {name: tf.gather(column, indices) for name, column in columns.items()}
             return rows | {"noise": noise, "crop_noise": crop_noise}
 
-        return Dataset.range(start, sampler.steps).map(plain(rows_at))
+        return Dataset.range(start, sampler.steps).map(no_autograph(rows_at))
 
     def _training_decoder(self) -> Callable[[Rows], Dataset]:
-        if self._are_whole and not crops_at_random(self._config):
-            return functools.partial(self._with_images, self._whole)
-        cropper = Cropper(self._config)
+        preprocess = self._settings.preprocess
+        if self._needs_no_resize and not preprocess.crops_at_random:
+            return functools.partial(self._add_images, self._decode)
+        cropper = Cropper(preprocess, self._settings.cache_gb)
 
-        def view(row: Rows) -> tf.Tensor:
-            def pillow() -> tf.Tensor:
-                return self._pillow(row, cropper.ratio(row["size"]))
-
+        def load(row: Rows) -> tf.Tensor:
             content = tf.io.read_file(row["path"])
-            return cropper.view(content, self._is_ordinary(row), pillow, row["crop_noise"])
+            whole = functools.partial(self._decode, row, content)
+            return cropper(content, lambda: self._is_ordinary(row), whole, row["crop_noise"])
 
-        return functools.partial(self._with_images, view)
+        return functools.partial(self._add_images, load)
 
-    def _evaluation_examples(self, part: range, batch_size: int) -> Iterator[tuple[Any, Any]]:
-        def view(row: Rows) -> tf.Tensor:
-            image = self._whole(row)
-            return image if self._are_whole else evaluation_view(image[None], self._config)[0]
+    def _evaluation_dataset(self, part: range, batch_size: int) -> Dataset:
+        def load(row: Rows) -> tf.Tensor:
+            if self._needs_no_resize:
+                return self._decode(row)
+            return self._settings.preprocess.tensors(self._decode(row)[None])[0]
 
         columns = {name: column[part.start : part.stop] for name, column in self._columns.items()}
-        decode = functools.partial(self._with_images, view)
-        batches = self._decoded(Dataset.from_tensors(columns), decode, batch_size)
-        return ((batch["image"], batch["label"].tolist()) for batch in arrays(finished(batches)))
+        decode = functools.partial(self._add_images, load)
+        return self._decode_in_parallel(Dataset.from_tensors(columns), decode, batch_size)
 
     def _is_ordinary(self, row: Rows) -> Any:
+        """A constant if all files are, which keeps Python out of the graph."""
         return row["ordinary"] if self.needs_python else True
 
-    def _whole(self, row: Rows) -> tf.Tensor:
-        return either(
-            self._is_ordinary(row),
-            lambda: decode_jpeg(tf.io.read_file(row["path"])),
-            lambda: self._pillow(row),
-        )
+    def _decode(self, row: Rows, content: tf.Tensor | None = None) -> tf.Tensor:
+        """The whole image. `content` is the file, if it has been read already."""
+        channels = self._settings.channels
+        content = tf.io.read_file(row["path"]) if content is None else content
 
-    def _pillow(self, row: Rows, jpeg_ratio: Any = 1) -> tf.Tensor:
-        channels = self._channels
-        image = tf.numpy_function(
-            lambda path, ratio: read_image(os.fsdecode(path), channels),
-            [row["path"], jpeg_ratio],
-            tf.uint8,
-        )
-        return tf.ensure_shape(image, [None, None, channels])
+        def read(path: bytes, data: bytes) -> np.ndarray:
+            return read_image(os.fsdecode(path), channels, io.BytesIO(data))
 
-    def _with_images(self, view: Callable[[Rows], tf.Tensor], rows: Rows) -> Dataset:
-        """TensorFlow's decoders do not name the file that they fail on, but its absence does."""
-        size, paths = self._config.data.image_size, rows["path"]
-        shape = (size, size, self._channels)
+        def with_pillow() -> tf.Tensor:
+            image = tf.numpy_function(read, [row["path"], content], tf.uint8)
+            return tf.ensure_shape(image, [None, None, channels])
+
+        return smart_cond(self._is_ordinary(row), lambda: decode_jpeg(content), with_pillow)
+
+    def _add_images(self, load: Callable[[Rows], tf.Tensor], rows: Rows) -> Dataset:
+        """Decodes some rows into one element, or fails with the name of a bad file.
+
+        TensorFlow's errors name no file, so they are dropped, and the first missing row is blamed.
+        """
+        shape, paths = self._settings.image_shape, rows["path"]
         blanks = Dataset.from_tensors(("", tf.zeros(shape, tf.uint8))).repeat()
 
         def checked(decoded: tf.Tensor, images: tf.Tensor) -> Rows:
             missing = tf.not_equal(decoded, paths)
-            blame_file_unless(~tf.reduce_any(missing), paths[tf.argmax(missing)], self._channels)
+            blame_file_unless(~tf.reduce_any(missing), paths[tf.argmax(missing)], shape[-1])
             return rows | {"image": images}
 
         return (
             Dataset.from_tensor_slices(rows)
-            .map(plain(lambda row: (row["path"], tf.ensure_shape(view(row), shape))))
+            .map(no_autograph(lambda row: (row["path"], tf.ensure_shape(load(row), shape))))
             .ignore_errors()
             .concatenate(blanks)
             .batch(tf.size(paths, tf.int64))
             .take(1)
-            .map(plain(checked))
+            .map(no_autograph(checked))
         )

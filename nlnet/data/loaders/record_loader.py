@@ -3,46 +3,58 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from etils import epath
 
-from nlnet.config import Config
-from nlnet.data.decoding.images import PNG_DEPTH_OFFSET
-from nlnet.data.decoding.masks import check_foreground
-from nlnet.data.loaders.cropping import Cropper, decode_jpeg
+from nlnet.data.decoding.masks import WHITE
+from nlnet.data.decoding.tensorflow import decode, decode_mask, is_ordinary_jpeg
+from nlnet.data.loaders.cropping import Cropper
 from nlnet.data.loaders.errors import refuse_unless
 from nlnet.data.loaders.records import Records
 from nlnet.data.loaders.sampling import Sampler
-from nlnet.data.loaders.tf_loader import Dataset, GraphSplit, Rows, arrays, finished, plain
+from nlnet.data.loaders.settings import LoaderSettings
+from nlnet.data.loaders.tf_loader import Dataset, GraphSplit, Rows, as_numpy, no_autograph
 from nlnet.data.source import IGNORED, Shard
-from nlnet.data.views import evaluation_view
-from nlnet.data.windows import crops_at_random, nearest_indices
 from nlnet.errors import UserError
+from nlnet.runs import storage
 from nlnet.support.threads import CORES
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """How a record holds its example."""
+class Features:
+    """The keys of a record's image and target."""
 
     image: str
     target: str
+    size: tuple[int | None, int | None]  # of the images; None where it varies
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskIds:
+    """What the values in the records' masks mean."""
+
     num_classes: int
-    are_whole: bool  # Every image is already its own fixed view.
-    first_id: int = 0  # the value that masks store for class 0
-    mask_bits: int = 8
+    first_id: int  # the stored value of class 0
+    ignore_label: int
+    check: Callable[[Iterable[tuple[str, np.ndarray]]], None]  # on each (name, stored values)
 
 
 class RecordSplit(GraphSplit):
-    def __init__(self, name: str, records: Records, layout: Layout, config: Config) -> None:
-        super().__init__(config, channels=3)
-        self._name, self._records, self._layout = name, records, layout
-        self._has_masks = config.task == "segmentation"
+    """Records with an image and a class id."""
+
+    _TARGET_TYPE = tf.int64
+
+    def __init__(
+        self, name: str, records: Records, features: Features, settings: LoaderSettings
+    ) -> None:
+        super().__init__(settings)
+        self._name, self._records, self._features = name, records, features
+        self._needs_no_resize = settings.preprocess.is_identity(*features.size)
         self._checked = False
+        self.file_ranges = records.ranges
 
     def __len__(self) -> int:
         return len(self._records)
@@ -52,92 +64,124 @@ class RecordSplit(GraphSplit):
         return False
 
     def check(self) -> None:
-        if self._checked:
-            return
-        paths = [epath.Path(stretch.path) for stretch in self._records.stretches]
+        if not self._checked:
+            self._check()
+            self._checked = True
+
+    def _check(self) -> None:
+        paths = [storage.as_path(each.path) for each in self.file_ranges]
         present = {path.name for path in paths[0].parent.iterdir()}
         if missing := [path for path in paths if path.name not in present]:
             raise UserError(f"{missing[0]} is missing. Copy or prepare the data set again.")
-        if self._has_masks:
-            stored = self._records.read(0, len(self)).map(
-                plain(lambda record: self._stored(self._parse(record)[1]))
-            )
-            check_foreground(((f"one in {self._name}", m) for m in arrays(stored)), self._config)
-        self._checked = True
 
     def _epoch(self, sampler: Sampler, epoch: tf.Tensor, start: tf.Tensor, shard: Shard) -> Dataset:
         return self._records.epoch(sampler, epoch, start, shard)
 
     def _training_decoder(self) -> Callable[[Rows], Dataset]:
-        cropper, size = Cropper(self._config), self._config.data.image_size
+        preprocess = self._settings.preprocess
+        cropper = Cropper(preprocess, self._settings.cache_gb)
 
         def example(row: Rows) -> Rows:
             content, target = self._parse(row["record"])
-            if self._layout.are_whole and not crops_at_random(self._config):
-                image = _decode(content)
+            if self._needs_no_resize and not preprocess.crops_at_random:
+                image = decode(content, self._settings.channels)
             else:
-                other = functools.partial(_decode_other, content)
-                image = cropper.view(content, tf.io.is_jpeg(content), other, row["crop_noise"])
-            if self._has_masks:
-                target = self._stored(target)
-                for axis in (0, 1):
-                    length = tf.shape(target, tf.int64)[axis]
-                    target = tf.gather(target, nearest_indices(length, size), axis=axis)
+                is_ordinary = functools.partial(is_ordinary_jpeg, content)
+                whole = functools.partial(decode, content, self._settings.channels)
+                image = cropper(content, is_ordinary, whole, row["crop_noise"])
             return {"image": image, "label": self._ids(target), "noise": row["noise"]}
 
         return functools.partial(_decode_each, example)
 
-    def _evaluation_examples(self, part: range, batch_size: int) -> Iterator[tuple[Any, Any]]:
+    def _evaluation_dataset(self, part: range, batch_size: int) -> Dataset:
         def example(row: Rows) -> Rows:
             content, target = self._parse(row["record"])
-            image = _decode(content)
-            if not self._layout.are_whole:
-                image = evaluation_view(image[None], self._config)[0]
-            ids = self._ids(self._stored(target) if self._has_masks else target)
-            return {"image": image, "label": ids}
+            image = decode(content, self._settings.channels)
+            if not self._needs_no_resize:
+                image = self._settings.preprocess.tensors(image[None])[0]
+            return {"image": image, "label": self._ids(target)}
 
-        rows = self._records.read(part.start, part.stop).map(plain(lambda r: {"record": r}))
-        if not self._has_masks:
-            decode = functools.partial(_decode_each, example)
-            batches = self._decoded(rows.batch(batch_size), decode, batch_size)
-            for batch in arrays(finished(batches)):
-                yield batch["image"], batch["label"].tolist()
-            return
-        # Masks keep their own sizes, so they leave tf.data one by one.
-        examples = arrays(finished(rows.map(plain(example), CORES).prefetch(batch_size)))
-        while group := list(itertools.islice(examples, batch_size)):
-            images = np.stack([each["image"] for each in group])
-            yield images, [each["label"].astype(np.int16) for each in group]
+        records = self._records.read(part.start, part.stop).batch(batch_size)
+        rows = records.map(no_autograph(lambda batch: {"record": batch}))
+        return self._decode_in_parallel(rows, functools.partial(_decode_each, example), batch_size)
 
     def _parse(self, record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        image, target = self._layout.image, self._layout.target
-        types = {image: tf.string, target: tf.string if self._has_masks else tf.int64}
+        image, target = self._features.image, self._features.target
+        types = {image: tf.string, target: self._TARGET_TYPE}
         features = {key: tf.io.FixedLenFeature([], dtype) for key, dtype in types.items()}
         values = tf.io.parse_single_example(record, features)
         return values[image], values[target]
 
-    def _stored(self, content: tf.Tensor) -> tf.Tensor:
-        """TensorFlow's decoder changes the values of every other kind of file."""
-        bits = self._layout.mask_bits
-        is_grey = tf.strings.substr(content, PNG_DEPTH_OFFSET, 2) == bytes([bits, 0])
-        message = (
-            f"The masks in {self._name} must be {bits}-bit grey PNGs. Prepare them from arrays."
+    def _ids(self, stored: tf.Tensor) -> tf.Tensor:
+        refuse_unless(stored >= 0, f"{self._name} has no labels, so it cannot be learnt or scored.")
+        return tf.cast(stored, tf.int32)
+
+
+class MaskRecordSplit(RecordSplit):
+    """Records with an image and its mask."""
+
+    _TARGET_TYPE = tf.string
+
+    def __init__(self, *arguments: Any, mask_ids: MaskIds) -> None:
+        super().__init__(*arguments)
+        self._mask_ids = mask_ids
+
+    def _check(self) -> None:
+        super()._check()
+        mask_of = no_autograph(lambda record: decode_mask(self._parse(record)[1]))
+        masks = as_numpy(lambda: self._records.read(0, len(self)).map(mask_of))
+        self._mask_ids.check((f"one in {self._name}", mask) for mask in masks)
+
+    def _training_decoder(self) -> Callable[[Rows], Dataset]:
+        preprocess = self._settings.preprocess
+        cropper = Cropper(preprocess, self._settings.cache_gb)
+
+        def example(row: Rows) -> Rows:
+            content, target = self._parse(row["record"])
+            mask = self._ids(decode_mask(target))
+            whole = functools.partial(self._image_of_mask, content, mask)
+            image = cropper(content, lambda: False, whole, row["crop_noise"])
+            return {"image": image, "label": preprocess.mask(mask, tf), "noise": row["noise"]}
+
+        return functools.partial(_decode_each, example)
+
+    def _evaluation_examples(self, part: range, batch_size: int) -> Iterator[tuple[Any, Any]]:
+        """Masks keep their own sizes, so they leave tf.data one by one."""
+
+        def example(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            content, target = self._parse(record)
+            mask = self._ids(decode_mask(target))
+            image = self._settings.preprocess.tensors(self._image_of_mask(content, mask)[None])[0]
+            return image, tf.cast(mask, tf.int16)
+
+        def dataset() -> Dataset:
+            records = self._records.read(part.start, part.stop)
+            return records.map(no_autograph(example), CORES).prefetch(batch_size)
+
+        examples = as_numpy(dataset)
+        while group := list(itertools.islice(examples, batch_size)):
+            images, masks = zip(*group, strict=True)
+            yield np.stack(images), list(masks)
+
+    def _image_of_mask(self, content: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        image = decode(content, self._settings.channels)
+        refuse_unless(
+            tf.reduce_all(tf.shape(image)[:2] == tf.shape(mask)),
+            f"An image in {self._name} and its mask differ in size once both are upright by their "
+            "EXIF orientation. Prepare the data set again, from arrays of one size.",
         )
-        with tf.control_dependencies([refuse_unless(is_grey, message)]):
-            return tf.cast(tf.io.decode_png(content, 1, f"uint{bits}")[..., 0], tf.int32)
+        return image
 
     def _ids(self, stored: tf.Tensor) -> tf.Tensor:
-        count, name = self._layout.num_classes, self._name
-        ids = tf.cast(stored, tf.int32) - self._layout.first_id
-        if not self._has_masks:
-            refuse_unless(ids >= 0, f"{name} has no labels, so it cannot be learnt or scored.")
-            return ids
-        if count == 2:
-            ids = tf.where(stored == 255, 1, ids)  # black and white
-        ignored = stored == self._config.data.ignore_label
+        """`masks.to_ids` inside the graph."""
+        count = self._mask_ids.num_classes
+        ids = stored - self._mask_ids.first_id
+        if count == 2:  # White is class 1 in a black-and-white mask.
+            ids = tf.where((stored == WHITE) & ~tf.reduce_any(ids == 1), 1, ids)
+        ignored = stored == self._mask_ids.ignore_label
         refuse_unless(
             tf.reduce_all(ignored | ((ids >= 0) & (ids < count))),
-            f"A mask in {name} holds an id beyond its {count} classes. "
+            f"A mask in {self._name} holds an id beyond its {count} classes. "
             "Raise data.num_classes, or set data.ignore_label to that id.",
         )
         return tf.where(ignored, IGNORED, ids)
@@ -145,14 +189,4 @@ class RecordSplit(GraphSplit):
 
 def _decode_each(example: Callable[[Rows], Rows], rows: Rows) -> Dataset:
     count = tf.size(rows["record"], tf.int64)
-    return Dataset.from_tensor_slices(rows).map(plain(example)).batch(count)
-
-
-def _decode(content: tf.Tensor) -> tf.Tensor:
-    is_jpeg = tf.io.is_jpeg(content)
-    return tf.cond(is_jpeg, lambda: decode_jpeg(content), lambda: _decode_other(content))
-
-
-def _decode_other(content: tf.Tensor) -> tf.Tensor:
-    image = tf.io.decode_image(content, 3, expand_animations=False)
-    return tf.ensure_shape(image, [None, None, 3])
+    return Dataset.from_tensor_slices(rows).map(no_autograph(example)).batch(count)

@@ -1,8 +1,8 @@
 """Training order for record files, which can only be read from their start.
 
-An epoch lays the files end to end in a random order and cuts that into equal lanes. Each lane is
-shuffled through a buffer and fills its own part of every global batch. The number of lanes does not
-depend on the hosts, so neither do the batches, and a host reads only the lanes of its part.
+An epoch lays the files end to end in a random order and cuts that into equal streams. Each stream
+is shuffled through a buffer and fills its own part of every global batch. The number of streams
+does not depend on the hosts, so neither do the batches, and a host reads only its own streams.
 """
 
 import dataclasses
@@ -13,15 +13,15 @@ import tensorflow as tf
 
 from nlnet.data.loaders.errors import refuse_unless
 from nlnet.data.loaders.sampling import Sampler
-from nlnet.data.loaders.tf_loader import Dataset, Rows, plain
+from nlnet.data.loaders.tf_loader import Dataset, Rows, no_autograph
 from nlnet.data.source import Shard
 
-_MOST_LANES = 64
-_SHUFFLE_BYTES = 2**30  # over all lanes
+_MAX_STREAMS = 64
+_SHUFFLE_BYTES = 2**30  # over all streams
 _READ_BYTES = 2**21
 
 
-class Stretch(NamedTuple):
+class FileRange(NamedTuple):
     """Consecutive records of one file."""
 
     path: str
@@ -31,26 +31,29 @@ class Stretch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Records:
-    stretches: list[Stretch]
-    bytes_each: int
+    """The records of one split."""
+
+    ranges: list[FileRange]
+    bytes_per_record: int
 
     def __len__(self) -> int:
-        return sum(stretch.take for stretch in self.stretches)
+        return sum(each.take for each in self.ranges)
 
     def read(self, start: int, stop: int) -> Dataset:
-        return self._read(np.arange(len(self.stretches)), start, stop)
+        return self._read(np.arange(len(self.ranges)), start, stop)
 
     def epoch(self, sampler: Sampler, epoch: tf.Tensor, start: tf.Tensor, shard: Shard) -> Dataset:
         """A host's records and noise for each step, from the step `start` of the epoch."""
-        size, places = sampler.batch_size, sampler.steps * sampler.batch_size
-        lanes = max(n for n in range(1, min(len(self.stretches), _MOST_LANES) + 1) if size % n == 0)
-        width, length = size // lanes, places // lanes
-        copies = -(-places // len(self))  # Several fill a batch that is larger than the split.
-        order = tf.tile(sampler.order(epoch, len(self.stretches), tf), [copies])
-        offset = sampler.integer(epoch, lanes) % (copies * len(self) - places + 1)
-        buffer = max(_SHUFFLE_BYTES // self.bytes_each // lanes, 1)
+        size, positions = sampler.batch_size, sampler.steps * sampler.batch_size
+        most = min(len(self.ranges), _MAX_STREAMS)
+        streams = max(count for count in range(1, most + 1) if size % count == 0)
+        width, length = size // streams, positions // streams
+        copies = -(-positions // len(self))  # over 1 if the batch is larger than the split
+        order = tf.tile(sampler.order(epoch, len(self.ranges), tf), [copies])
+        offset = sampler.integer(epoch, streams) % (copies * len(self) - positions + 1)
+        buffer = max(_SHUFFLE_BYTES // self.bytes_per_record // streams, 1)
 
-        def lane(number: tf.Tensor) -> Dataset:
+        def stream(number: tf.Tensor) -> Dataset:
             records = self._read(order, offset + number * length, offset + (number + 1) * length)
             return _shuffled(records, min(buffer, length), sampler.integer(epoch, number))
 
@@ -58,23 +61,23 @@ class Records:
         first, end = mine.start // width, -(-mine.stop // width)
 
         def rows(step: tf.Tensor, records: tf.Tensor) -> Rows:
-            noise, crop_noise = sampler.noise(epoch, sampler.places(step, shard), tf)
+            noise, crop_noise = sampler.noise(epoch, sampler.positions(step, shard), tf)
             records = records[mine.start - first * width : mine.stop - first * width]
             return {"record": records, "noise": noise, "crop_noise": crop_noise}
 
         return (
             Dataset.range(first, end)
-            .interleave(plain(lane), end - first, width, num_parallel_calls=end - first)
+            .interleave(no_autograph(stream), end - first, width, num_parallel_calls=end - first)
             .batch((end - first) * width)
             .enumerate()
             .skip(start)
-            .map(plain(rows))
+            .map(no_autograph(rows))
         )
 
     def _read(self, order: tf.Tensor, start: tf.Tensor, stop: tf.Tensor) -> Dataset:
-        """Records start to stop of the stretches in this order. No other file is opened."""
+        """Records start to stop of the ranges in this order. No other file is opened."""
         paths, skips, counts = (
-            tf.gather(np.array(column), order) for column in zip(*self.stretches, strict=True)
+            tf.gather(np.array(column), order) for column in zip(*self.ranges, strict=True)
         )
         begins = tf.cumsum(counts, exclusive=True)
         low, high = (tf.clip_by_value(edge - begins, 0, counts) for edge in (start, stop))
@@ -82,11 +85,10 @@ class Records:
 
         def read(path: tf.Tensor, skip: tf.Tensor, count: tf.Tensor) -> Dataset:
             records = tf.data.TFRecordDataset(path, buffer_size=_READ_BYTES).skip(skip)
-            return records.concatenate(Dataset.from_tensors(path).map(plain(_too_short))).take(
-                count
-            )
+            failure = Dataset.from_tensors(path).map(no_autograph(_too_short))
+            return records.concatenate(failure).take(count)
 
-        return Dataset.from_tensor_slices(needed).flat_map(plain(read))
+        return Dataset.from_tensor_slices(needed).flat_map(no_autograph(read))
 
 
 def _too_short(path: tf.Tensor) -> tf.Tensor:

@@ -1,4 +1,4 @@
-"""The order of examples and their noise, as pure functions of the seed, the epoch and the place.
+"""The order of examples and their noise, as pure functions of the seed, epoch and position.
 
 Only integer arithmetic is used, on int64 arrays, so NumPy and TensorFlow run the same lines and
 get the same bits. Where an operator will not do, `xp` is either of the two modules.
@@ -19,7 +19,7 @@ _ORDER, _NOISE, _SEED = range(1, 4)
 
 @dataclasses.dataclass(frozen=True)
 class Sampler:
-    """An epoch has a place for each example of its batches, counted from 0."""
+    """Samples one split. A position counts the examples of an epoch's batches, from 0."""
 
     seed: int
     examples: int
@@ -27,6 +27,7 @@ class Sampler:
 
     @property
     def steps(self) -> int:
+        """In an epoch."""
         return steps_per_epoch(self.examples, self.batch_size)
 
     def order(self, epoch: Any, count: int, xp: Any = np) -> Any:
@@ -34,14 +35,14 @@ class Sampler:
         numbers = np.arange(count) if xp is np else xp.range(count, dtype="int64")
         return xp.argsort(self._hash(_ORDER, epoch, numbers))
 
-    def places(self, step_in_epoch: Any, shard: Shard) -> Any:
-        """The places of one host's part of a batch."""
+    def positions(self, step_in_epoch: Any, shard: Shard) -> Any:
+        """The positions of one host's part of a batch."""
         return step_in_epoch * self.batch_size + np.array(shard.part(self.batch_size))
 
-    def noise(self, epoch: Any, places: Any, xp: Any = np) -> tuple[Any, Any]:
-        """Uniform float32 numbers for each place: NOISE for the step, CROP_NOISE for the crop."""
+    def noise(self, epoch: Any, positions: Any, xp: Any = np) -> tuple[Any, Any]:
+        """Uniform float32 numbers for each position: NOISE for the step, CROP_NOISE to crop."""
         columns = _mix(np.arange(NOISE + CROP_NOISE) + 1)
-        bits = _mix(self._hash(_NOISE, epoch, places)[:, None] ^ columns) // 2**8
+        bits = _mix(self._hash(_NOISE, epoch, positions)[:, None] ^ columns) // 2**8
         uniform = (bits.astype(np.float32) if xp is np else xp.cast(bits, "float32")) / 2**24
         return uniform[:, :NOISE], uniform[:, NOISE:]
 

@@ -1,4 +1,4 @@
-"""The counterpart of `caching.Cache` inside tf.data, with no Python to queue for."""
+"""The counterpart of `cache.Cache` inside tf.data, which needs no Python."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from nlnet.data.loaders.cache import BYTES_PER_ENTRY
 class GraphCache:
     """Keeps uint8 images by their file's content until it is full.
 
-    Each thread may add one image past the limit, because the room is read and taken in two steps.
+    Each thread may add one image past the limit, since space is checked and taken in two steps.
     """
 
     def __init__(self, gigabytes: float) -> None:
@@ -19,31 +19,35 @@ class GraphCache:
             self._images = tf.lookup.experimental.MutableHashTable(
                 tf.int64, tf.variant, tf.raw_ops.OptionalNone(), experimental_is_anonymous=True
             )
-            self._room = tf.Variable(int(gigabytes * 1e9), trainable=False, dtype=tf.int64)
+            self._free_bytes = tf.Variable(int(gigabytes * 1e9), trainable=False, dtype=tf.int64)
 
-    def use(
+    def get(
         self,
         content: tf.Tensor,
-        make: Callable[[], tf.Tensor],
-        finish: Callable[[tf.Tensor], tf.Tensor],
-        when_full: Callable[[], tf.Tensor],
+        decode: Callable[[], tf.Tensor],
+        transform: Callable[[tf.Tensor], tf.Tensor],
+        uncached: Callable[[], tf.Tensor],
     ) -> tf.Tensor:
-        """`finish` of the kept image, which `make` gives the first time; or else `when_full`."""
+        """Returns transform(cached image), decoding on a miss. If it is full, calls uncached."""
         key = tf.strings.to_hash_bucket_fast(content, 2**63 - 1)
         entry = self._images.lookup(key)
-        is_kept = tf.raw_ops.OptionalHasValue(optional=entry)
+        is_cached = tf.raw_ops.OptionalHasValue(optional=entry)
 
-        def keep() -> tf.Tensor:
-            image = make()
-            self._room.assign_sub(tf.size(image, tf.int64) + BYTES_PER_ENTRY, use_locking=True)
+        def insert() -> tf.Tensor:
+            image = decode()
+            self._free_bytes.assign_sub(
+                tf.size(image, tf.int64) + BYTES_PER_ENTRY, use_locking=True
+            )
             self._images.insert(key, tf.raw_ops.OptionalFromValue(components=[image]))
             return image
 
-        def kept() -> tf.Tensor:
+        def cached() -> tf.Tensor:
             return tf.raw_ops.OptionalGetValue(
                 optional=entry, output_types=[tf.uint8], output_shapes=[[None, None, None]]
             )[0]
 
         return tf.cond(
-            is_kept | (self._room > 0), lambda: finish(tf.cond(is_kept, kept, keep)), when_full
+            is_cached | (self._free_bytes > 0),
+            lambda: transform(tf.cond(is_cached, cached, insert)),
+            uncached,
         )

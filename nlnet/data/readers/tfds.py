@@ -1,17 +1,18 @@
 """Finds or prepares a TensorFlow Datasets data set, and works out what its records hold."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow_datasets as tfds
 
 from nlnet.config import Config
 from nlnet.data.decoding import masks
-from nlnet.data.loaders.record_loader import Layout, RecordSplit
-from nlnet.data.loaders.records import Records, Stretch
+from nlnet.data.loaders.record_loader import Features, MaskIds, MaskRecordSplit, RecordSplit
+from nlnet.data.loaders.records import FileRange, Records
+from nlnet.data.loaders.settings import LoaderSettings
 from nlnet.data.readers import classes
 from nlnet.data.source import Source
-from nlnet.data.windows import is_whole
 from nlnet.errors import UserError
 
 _IMAGENET_ARCHIVES = ("ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar")
@@ -20,27 +21,38 @@ _MASK_IDS = {"oxford_iiit_pet": (1, ("pet", "background", "border"))}
 
 
 def open_tfds(config: Config) -> Source:
-    builder = _prepared_builder(config)
+    """Opens `data.tfds_name`, which is downloaded and prepared first if need be."""
+    builder = _prepared_builder(config.data.tfds_name, config.data.path)
     info = builder.info
     if info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
         raise UserError(f"{builder.data_dir} is in {info.file_format.value} files, not tfrecord.")
-    names, layout = _layout(info, config)
+    settings = LoaderSettings.from_config(config, channels=3)
+    image = _feature(info, tfds.features.Image, "image")
+    create_split: Callable[..., RecordSplit] = RecordSplit
+    if settings.has_masks:
+        target = _feature(info, tfds.features.Image, "segmentation_mask", taken=image)
+        names, mask_ids = _mask_classes(info.name, config)
+        create_split = functools.partial(MaskRecordSplit, mask_ids=mask_ids)
+    else:
+        target = _feature(info, tfds.features.ClassLabel, "label")
+        classes.check_count(info.features[target].num_classes or 0, info.name)
+        names = tuple(info.features[target].names)
+    features = Features(image, target, info.features[image].shape[:2])
     splits = {}
     for name, spec in _split_specs(info, config.data.val_fraction).items():
         whole = info.splits[spec.partition("[")[0]]
         files = info.splits[spec].file_instructions
-        stretches = [Stretch(str(file.filename), file.skip, file.take) for file in files]
-        records = Records(stretches, whole.num_bytes // whole.num_examples + 1)
-        splits[name] = RecordSplit(f"{info.name}'s {name} split", records, layout, config)
+        ranges = [FileRange(str(file.filename), file.skip, file.take) for file in files]
+        records = Records(ranges, whole.num_bytes // whole.num_examples + 1)
+        splits[name] = create_split(f"{info.name}'s {name} split", records, features, settings)
     return Source(names, 3, splits)
 
 
-def _prepared_builder(config: Config) -> Any:
-    name = config.data.tfds_name
+def _prepared_builder(name: str, path: str) -> Any:
     if not name:
         raise UserError("The source tfds needs data.tfds_name, such as cifar10.")
     try:
-        builder = tfds.builder(name, data_dir=config.data.path or None)
+        builder = tfds.builder(name, data_dir=path or None)
         if not builder.is_prepared():
             _check_archives(builder)
             builder.download_and_prepare()
@@ -49,7 +61,7 @@ def _prepared_builder(config: Config) -> Any:
     except tfds.core.DatasetNotFoundError as error:
         raise UserError(
             f"TFDS knows no data set {name}, and none of that name is prepared in "
-            f"{config.data.path or 'its default directory'}. Check data.tfds_name and data.path."
+            f"{path or 'its default directory'}. Check data.tfds_name and data.path."
         ) from error
     except Exception as error:  # Each data set's builder is a program of its own.
         cause = " ".join(str(error).split())[:400]
@@ -86,22 +98,12 @@ def _split_specs(info: Any, val_fraction: float) -> dict[str, str]:
     return specs | ({"test": "test"} if "test" in present else {})
 
 
-def _layout(info: Any, config: Config) -> tuple[tuple[str, ...], Layout]:
-    image = _feature(info, tfds.features.Image, "image")
-    height, width, _ = info.features[image].shape
-    are_whole = is_whole(height, width, config)
-    if config.task == "classification":
-        label = _feature(info, tfds.features.ClassLabel, "label")
-        classes.check_count(info.features[label].num_classes or 0, info.name)
-        names = tuple(info.features[label].names)
-        return names, Layout(image, label, len(names), are_whole)
-
-    mask = _feature(info, tfds.features.Image, "segmentation_mask", taken=image)
-    first_id, known = _MASK_IDS.get(info.name, (0, ()))
+def _mask_classes(data_set: str, config: Config) -> tuple[tuple[str, ...], MaskIds]:
+    first_id, known = _MASK_IDS.get(data_set, (0, ()))
     if not (names := masks.class_names(config, known)):
-        raise UserError(f"Set data.num_classes or data.class_names for the masks of {info.name}.")
-    bits = 16 if info.features[mask].np_dtype == np.uint16 else 8
-    return names, Layout(image, mask, len(names), are_whole, first_id, bits)
+        raise UserError(f"Set data.num_classes or data.class_names for the masks of {data_set}.")
+    check = functools.partial(masks.check_foreground, config=config)
+    return names, MaskIds(len(names), first_id, config.data.ignore_label, check)
 
 
 def _feature(info: Any, kind: type, usual: str, taken: str = "") -> str:
