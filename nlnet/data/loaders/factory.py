@@ -6,8 +6,9 @@ from nlnet.config import Config
 from nlnet.data.loaders.cache import Cache
 from nlnet.data.loaders.python_loader import ExampleSplit
 from nlnet.data.loaders.settings import LoaderSettings
-from nlnet.data.readers import folders, generated
+from nlnet.data.readers import generated
 from nlnet.data.source import Examples, Split
+from nlnet.data.tables.labels import FileExamples
 from nlnet.support.extras import is_installed
 
 _GENERATED_CACHE_GB = 2.0
@@ -35,7 +36,7 @@ def create_loaders(
     cache = Cache(settings.cache_gb or (_GENERATED_CACHE_GB if is_generated else 0))
 
     def loader(examples: Examples) -> Split:
-        if isinstance(examples, folders.FileExamples) and is_installed("tensorflow"):
+        if isinstance(examples, FileExamples) and is_installed("tensorflow"):
             from nlnet.data.loaders.file_loader import FileSplit
 
             return FileSplit(examples, settings)

@@ -16,8 +16,8 @@ from nlnet.data.loaders.errors import blame_file_unless
 from nlnet.data.loaders.sampling import Sampler
 from nlnet.data.loaders.settings import LoaderSettings
 from nlnet.data.loaders.tf_loader import Dataset, GraphSplit, Rows, no_autograph
-from nlnet.data.readers.folders import FileExamples
 from nlnet.data.source import Shard
+from nlnet.data.tables.labels import FileExamples
 
 
 class FileSplit(GraphSplit):
