@@ -11,6 +11,7 @@ from nlnet.errors import UserError
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
+LEFT_OUT = 255  # in place of a split, for an example that the run must not use
 # Besides the three splits, an example's location can be one of these.
 UNSPLIT = 3  # in data that has no validation split of its own
 MISSING = 4  # absent when the manifest was last updated

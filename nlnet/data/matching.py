@@ -24,9 +24,7 @@ def match_by_content(found: np.ndarray, records: np.ndarray) -> np.ndarray:
     return match
 
 
-def match_by_name(
-    found: np.ndarray, records: np.ndarray, match: np.ndarray, train_only: bool
-) -> np.ndarray:
+def match_by_name(found: np.ndarray, records: np.ndarray, match: np.ndarray) -> np.ndarray:
     """Extends a match to files that were saved again: new bytes under a recorded name."""
     match = match.copy()
     is_new = match == NONE
@@ -35,7 +33,7 @@ def match_by_name(
         free = _unmatched(records, match)
         free_keys, is_train = keys(records[free], fields), records["split"][free] == TRAIN
         # A name that could also be a training file's proves nothing about a held-out one.
-        is_usable = is_train | (not train_only) & ~np.isin(free_keys, free_keys[is_train])
+        is_usable = is_train | ~np.isin(free_keys, free_keys[is_train])
         _pair(found, records, match, fields, free[is_usable], is_new)
     return match
 

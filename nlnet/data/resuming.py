@@ -10,9 +10,9 @@ import numpy as np
 
 from nlnet.data import matching
 from nlnet.data.fingerprints import look_alike
-from nlnet.data.manifest import MISSING, SPLITS, TRAIN, UNSPLIT, VAL, Manifest
+from nlnet.data.manifest import LEFT_OUT, MISSING, SPLITS, TEST, TRAIN, UNSPLIT, VAL, Manifest
 from nlnet.data.matching import NONE, lookup
-from nlnet.data.splitting import LEFT_OUT, Assignment, describe_rows, hash_groups, rows_by_split
+from nlnet.data.splitting import Assignment, describe_rows, hash_groups, rows_by_split
 from nlnet.data.tables.base import UNKNOWN_CLASS, Table
 from nlnet.errors import UserError
 
@@ -28,7 +28,7 @@ def split_as_recorded(table: Table, manifest: Manifest, training: bool) -> Assig
     records = manifest.records
     found = describe_rows(table)
     _read_contents(table, found, records, training)
-    match = _match(table, found, manifest)
+    match, is_doubtful = _match(table, found, manifest)
     is_known = match != NONE
     known = records[match[is_known]]
 
@@ -37,13 +37,13 @@ def split_as_recorded(table: Table, manifest: Manifest, training: bool) -> Assig
     _fill_labels(found, np.flatnonzero(is_known), known)
     _place_copies(found, is_known, np.concatenate([records, found[is_known]]))
     if table.has_file_names:
-        _place_converted_copies(table, found, is_known, manifest.channels)
+        _place_converted_copies(table, found, is_known, known["name"], manifest.channels)
     groups = _protect_groups(table, found, is_known, manifest.held_out_groups)
-    found["split"][found["label"] == UNKNOWN_CLASS] = LEFT_OUT
+    found["split"][is_doubtful | (found["label"] == UNKNOWN_CLASS)] = LEFT_OUT
     _resolve_new_duplicates(found, records)
 
     # The recorded order comes first, so that renaming files changes no batch.
-    added = np.flatnonzero(~is_known & (found["split"] != LEFT_OUT))
+    added = np.flatnonzero(~is_known & (found["label"] != UNKNOWN_CLASS))
     order = np.concatenate([np.flatnonzero(is_known)[np.argsort(match[is_known])], added])
     updated = dataclasses.replace(
         manifest,
@@ -63,7 +63,7 @@ def _read_contents(table: Table, found: np.ndarray, records: np.ndarray, trainin
     """Fills in the fingerprints."""
     unread = np.ones(len(found), bool)
     if not training:
-        # If every held-out file is where it was, the training files need not be opened.
+        # If the held-out files are exactly as they were, the training files need not be opened.
         place = ("name", "suffix", "location")
         present = records[records["location"] != MISSING]
         held_out = present[present["split"] != TRAIN]
@@ -72,33 +72,46 @@ def _read_contents(table: Table, found: np.ndarray, records: np.ndarray, trainin
         unread[unread] = present["split"][same[unread]] == TRAIN
         found["content"][~unread] = table.fingerprints(np.flatnonzero(~unread))
         wanted, seen = (matching.keys(each, ("content", *place)) for each in (held_out, found))
-        if len(held_out) and np.isin(wanted, seen).all():
+        has_new = not np.isin(seen[~unread & np.isin(found["location"], (VAL, TEST))], wanted).all()
+        if len(held_out) and np.isin(wanted, seen).all() and not has_new:
             found["content"][unread] = present["content"][same[unread]]
             return
     found["content"][unread] = table.fingerprints(np.flatnonzero(unread))
 
 
-def _match(table: Table, found: np.ndarray, manifest: Manifest) -> np.ndarray:
-    """Each row's record. Refuses data in which no training example is found."""
+def _match(table: Table, found: np.ndarray, manifest: Manifest) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's record, and which rows have a held-out file's name that cannot be trusted."""
     records = manifest.records
-    match = certain = matching.match_by_content(found, records)
+    by_content = matching.match_by_content(found, records)
+    match, is_doubtful = by_content, np.zeros(len(found), bool)
     if table.has_file_names:
-        match = matching.match_by_name(found, records, certain, train_only=False)
-        if _names_were_reused(table, manifest, np.where(certain == NONE, match, NONE)):
-            match = matching.match_by_name(found, records, certain, train_only=True)
-        else:
-            certain = match
-    splits = records["split"][certain[certain != NONE]]
-    if not (splits == TRAIN).any():
-        raise OtherDataError(
-            f"holds only the run's held-out examples ({_by_split(splits)}), and no training ones"
-            if len(splits)
-            else f"is another data set: none of its {len(found):,} examples is one of the run's"
-        )
-    return match
+        match = matching.match_by_name(found, records, by_content)
+    by_name = np.where(by_content == NONE, match, NONE)
+    if _is_renumbered(found, records, by_content) or _shows_other_pictures(
+        table, manifest, by_name
+    ):
+        _require_training_examples(records, by_content)
+        is_doubtful = (by_name != NONE) & (records["split"][by_name] != TRAIN)
+    _require_training_examples(records, match)
+    return np.where(is_doubtful, NONE, match), is_doubtful
 
 
-def _names_were_reused(table: Table, manifest: Manifest, by_name: np.ndarray) -> bool:
+def _require_training_examples(records: np.ndarray, match: np.ndarray) -> None:
+    splits = records["split"][match[match != NONE]]
+    if TRAIN in splits:
+        return
+    if held_out := _by_split(splits):
+        raise OtherDataError(f"holds only the run's held-out examples ({held_out})")
+    raise OtherDataError(f"is another data set: none of its {len(match):,} examples is the run's")
+
+
+def _is_renumbered(found: np.ndarray, records: np.ndarray, match: np.ndarray) -> bool:
+    """Whether most of the files that match by content now have another record's name."""
+    names, before = found["name"][match != NONE], records["name"][match[match != NONE]]
+    return np.sum(lookup(names[names != before], records["name"]) != NONE) > len(names) / 2
+
+
+def _shows_other_pictures(table: Table, manifest: Manifest, by_name: np.ndarray) -> bool:
     """Whether most of the sampled files that match by name alone now show other pictures."""
     rows = lookup(manifest.samples["record"], by_name)
     alike = [
@@ -128,7 +141,7 @@ def _place_copies(found: np.ndarray, is_known: np.ndarray, originals: np.ndarray
 
 
 def _place_converted_copies(
-    table: Table, found: np.ndarray, is_known: np.ndarray, channels: int
+    table: Table, found: np.ndarray, is_known: np.ndarray, old_names: np.ndarray, channels: int
 ) -> None:
     """Does the same for a new file that has the name and the looks of one on the other side.
 
@@ -137,9 +150,11 @@ def _place_converted_copies(
     is_train = found["split"] == TRAIN
     is_new = ~is_known & (found["split"] != LEFT_OUT)
     is_new[is_new] = lookup(found["content"][is_new], found["content"][is_known]) == NONE
+    known = np.tile(np.flatnonzero(is_known), 2)
+    names = np.concatenate([found["name"][is_known], old_names])
     for side, split_of_copies in ((is_train, TRAIN), (~is_train, LEFT_OUT)):
-        originals, rows = np.flatnonzero(is_known & side), np.flatnonzero(is_new & ~side)
-        hits = lookup(found["name"][rows], found["name"][originals])
+        originals, rows = known[side[known]], np.flatnonzero(is_new & ~side)
+        hits = lookup(found["name"][rows], names[side[known]])
         for pair in zip(rows[hits != NONE], originals[hits[hits != NONE]], strict=True):
             copy, original = (table.thumbnail(row, channels) for row in pair)
             if copy is None or original is None or look_alike(copy, original):
@@ -184,19 +199,22 @@ def _changes(found: np.ndarray, records: np.ndarray, match: np.ndarray) -> list[
     is_renamed = (now["name"] != before["name"]) | (now["suffix"] != before["suffix"])
     is_moved = (now["location"] != before["location"]) & ~is_back
     is_misplaced = (now["location"] != now["split"]) & (now["location"] != UNSPLIT)
-    is_left_out, lacks_class = new["split"] == LEFT_OUT, new["label"] == UNKNOWN_CLASS
+    is_left_out, lacks_class = found["split"] == LEFT_OUT, found["label"] == UNKNOWN_CLASS
 
     splits = {
-        "added": np.concatenate([new["split"][~is_left_out], now["split"][is_back]]),
+        "added": np.concatenate([new["split"], now["split"][is_back]]),
         "removed": records["split"][is_removed],
         "renamed or moved": now["split"][is_renamed & ~is_resaved],
         "saved again": now["split"][is_resaved],
         "relabelled": now["split"][now["label"] != before["label"]],
         "kept in their split though now filed under another": now["split"][is_moved & is_misplaced],
     }
+    splits = {what: each[each != LEFT_OUT] for what, each in splits.items()}
     left_out = {
         "the run lacks their class": np.sum(is_left_out & lacks_class),
-        "they repeat or belong with held-out ones": np.sum(is_left_out & ~lacks_class),
+        "they may be copies of held-out ones, or of their drive or patient": np.sum(
+            is_left_out & ~lacks_class
+        ),
     }
     return [
         *(

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from nlnet.data.fingerprints import hash_name
-from nlnet.data.manifest import RECORD, SAMPLE, SPLITS, TRAIN, UNSPLIT, VAL, Manifest
+from nlnet.data.manifest import LEFT_OUT, RECORD, SAMPLE, SPLITS, TRAIN, UNSPLIT, VAL, Manifest
 from nlnet.data.tables.base import UNKNOWN_CLASS, Table
 
-LEFT_OUT = 255  # in place of a split
 _SAMPLES = 8  # thumbnails of training examples, and as many of held-out ones
 
 

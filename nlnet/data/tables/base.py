@@ -86,7 +86,7 @@ class Faults:
             self.add(message)
 
     def describe_skipped(self) -> list[str]:
-        return [f"{self.skipped:,} left out for want of an image or a mask"] if self.skipped else []
+        return [f"{self.skipped:,} left out as they lack an image or mask"] if self.skipped else []
 
     def raise_any(self) -> None:
         shown = list(dict.fromkeys(self.messages))
