@@ -16,6 +16,18 @@ _SHORT, _LONG = (3, 8), (4, 9)  # TIFF's integer types, unsigned and signed
 _EXIF_PREFIX, _XMP_PREFIX = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 
 
+def traced(*ranks: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes a function of string tensors with these ranks a subroutine that all graphs share.
+
+    Each operation of a graph slows its start, and each of an inlined branch slows every run.
+    """
+    return tf.function(
+        input_signature=[tf.TensorSpec([None] * rank, tf.string) for rank in ranks],
+        autograph=False,
+        experimental_attributes={"_noinline": True},
+    )
+
+
 def require(condition: Any, reason: str) -> Any:
     """A scope whose operations run only if the condition holds."""
     return tf.control_dependencies([tf.debugging.Assert(condition, [GRAPH_REFUSAL + reason])])
@@ -41,6 +53,11 @@ def contains(content: tf.Tensor, *words: str) -> tf.Tensor:
     return tf.strings.length(rest) < tf.strings.length(content)
 
 
+def select(values: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    """`values[mask]` of a vector, in a tenth of the operations."""
+    return tf.gather_nd(values, tf.where(mask))
+
+
 def split_segments(
     content: tf.Tensor, start: int, measure: Callable[[tf.Tensor], tuple[Any, Any]]
 ) -> tf.Tensor:
@@ -61,6 +78,7 @@ def split_segments(
         return segments.stack()
 
 
+@traced(0)
 def png_chunks(content: tf.Tensor) -> tf.Tensor:
     """Each chunk with its length, type and checksum."""
     return split_segments(
@@ -70,12 +88,14 @@ def png_chunks(content: tf.Tensor) -> tf.Tensor:
     )
 
 
-def chunk_data(chunks: tf.Tensor, kind: bytes, prefix: bytes = b"") -> tf.Tensor:
-    """What follows the prefix in the last chunk of this type that has it; empty if none does."""
-    found = _last(_after(chunks, 4, kind + prefix))
+@traced(1, 0)
+def chunk_data(chunks: tf.Tensor, prefix: Any) -> tf.Tensor:
+    """The rest of the last chunk whose type and data start with the prefix; empty if none does."""
+    found = _last(_after(chunks, prefix))
     return tf.strings.substr(found, 0, tf.maximum(tf.strings.length(found) - 4, 0))
 
 
+@traced(0)
 def jpeg_orientation(content: tf.Tensor) -> tf.Tensor:
     """As `images.exif_orientation` reads it."""
 
@@ -86,11 +106,12 @@ def jpeg_orientation(content: tf.Tensor) -> tf.Tensor:
         return tf.where(has_length, integer(head[2:4]) + 2, 1), marker == _START_OF_SCAN
 
     segments = split_segments(content, 2, measure)
-    app1 = segments[tf.strings.substr(segments, 0, 2) == b"\xff\xe1"]
-    exif = tf.strings.reduce_join(_after(app1, 4, _EXIF_PREFIX))
-    return _orientation(exif, _last(_after(app1, 4, _XMP_PREFIX)))
+    app1 = select(segments, tf.strings.substr(segments, 0, 2) == b"\xff\xe1")
+    exif = tf.strings.reduce_join(_after(app1, _EXIF_PREFIX))
+    return _orientation(exif, _last(_after(app1, _XMP_PREFIX)))
 
 
+@traced(1)
 def png_orientation(chunks: tf.Tensor) -> tf.Tensor:
     """The same for a PNG. ImageMagick and GIMP store EXIF as hexadecimal text."""
     text = _png_text(chunks, b"Raw profile type exif")
@@ -105,12 +126,13 @@ def png_orientation(chunks: tf.Tensor) -> tf.Tensor:
     return _orientation(exif, _png_text(chunks, b"XML:com.adobe.xmp"))
 
 
-def _png_text(chunks: tf.Tensor, keyword: bytes) -> tf.Tensor:
+@traced(1, 0)
+def _png_text(chunks: tf.Tensor, keyword: Any) -> tf.Tensor:
     """The text under a keyword, from any of PNG's three kinds of text chunk."""
-    plain = chunk_data(chunks, b"tEXt", keyword + b"\0")
-    plain += chunk_data(chunks, b"iTXt", keyword + b"\0\0")
-    international = chunk_data(chunks, b"iTXt", keyword + b"\0\1\0")
-    packed = chunk_data(chunks, b"zTXt", keyword + b"\0\0") + tf.strings.regex_replace(
+    plain = chunk_data(chunks, b"tEXt" + keyword + b"\0")
+    plain += chunk_data(chunks, b"iTXt" + keyword + b"\0\0")
+    international = chunk_data(chunks, b"iTXt" + keyword + b"\0\1\0")
+    packed = chunk_data(chunks, b"zTXt" + keyword + b"\0\0") + tf.strings.regex_replace(
         international, r"^[^\x00]*\x00[^\x00]*\x00", "", replace_global=False
     )
 
@@ -122,6 +144,7 @@ def _png_text(chunks: tf.Tensor, keyword: bytes) -> tf.Tensor:
     return tf.cond(packed == b"", lambda: plain, unpack)
 
 
+@traced(0, 0)
 def _orientation(exif: tf.Tensor, xmp: tf.Tensor) -> tf.Tensor:
     """Looks for the tag in EXIF's first directory, and in XMP only if EXIF has none."""
     tiff = tf.strings.regex_replace(exif, r"^(?:Exif\x00\x00)+", "", replace_global=False)
@@ -143,7 +166,7 @@ def _orientation(exif: tf.Tensor, xmp: tf.Tensor) -> tf.Tensor:
         (is_short & (repeats == 2)) | ((is_short | is_long) & (repeats == 1)), values, 1
     )
     is_tag = integer(entries[:, :2], little) == _ORIENTATION_TAG
-    from_exif = values[is_tag & (repeats != 0)]
+    from_exif = select(values, is_tag & (repeats != 0))
 
     found = tf.strings.regex_replace(xmp, r'^\C*?tiff:Orientation(?:="|>)([0-9])\C*', r"\1")
     from_xmp = tf.where(found == xmp, 1, bytes_at(found, 0, 1)[0] - ord("0"))
@@ -151,11 +174,12 @@ def _orientation(exif: tf.Tensor, xmp: tf.Tensor) -> tf.Tensor:
     return tf.where((is_sound | (length == 0)) & (value >= 1) & (value <= 8), value, 1)
 
 
-def _after(segments: tf.Tensor, offset: int, prefix: bytes) -> tf.Tensor:
-    """The rest of each segment that has this prefix at this offset."""
-    segments = segments[tf.strings.length(segments) >= offset + len(prefix)]
-    matches = segments[tf.strings.substr(segments, offset, len(prefix)) == prefix]
-    return tf.strings.substr(matches, offset + len(prefix), -1)
+def _after(segments: tf.Tensor, prefix: Any) -> tf.Tensor:
+    """The rest of each segment that has this prefix after its first four bytes."""
+    length = tf.strings.length(prefix)
+    heads = tf.strings.substr(segments, 0, 4 + length) + b"\xff" * 4  # Some are shorter than that.
+    matches = select(segments, tf.strings.substr(heads, 4, length) == prefix)
+    return tf.strings.substr(matches, 4 + length, -1)
 
 
 def _last(strings: tf.Tensor) -> tf.Tensor:

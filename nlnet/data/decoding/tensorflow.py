@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from nlnet.data.decoding import metadata
 from nlnet.data.decoding.images import MAX_PIXELS, PNG_DEPTH_OFFSET
-from nlnet.data.decoding.metadata import bytes_at, contains, integer, require
+from nlnet.data.decoding.metadata import bytes_at, contains, integer, require, select, traced
 from nlnet.data.preprocess import Box
 
 MAX_JPEG_PIXELS = (2**29 - 1) // 3  # TensorFlow's own limit
@@ -29,19 +29,6 @@ _PNG_GREY, _PNG_RGB, _PNG_PALETTE, _PNG_ALPHA = 0, 2, 3, 4  # colour types; the 
 # none of the extra chunks. A search for those spares most files the slow walk over their chunks.
 _SIMPLE_PNG = r"\CPNG\r\n\x1a\n\C{4}IHDR(?:\x00\x00[\x00-\x3f]\C){2}\C[\x00\x02\x03]"
 _PNG_EXTRAS = ("tRNS", "eXIf", "Raw profile type exif", "XML:com.adobe.xmp")
-
-
-def _traced(function: Callable[[tf.Tensor], Any]) -> Callable[[tf.Tensor], Any]:
-    """Traces a function of a file's bytes once, for all graphs, and keeps it from being inlined.
-
-    TensorFlow spends time on every operation of an inlined branch, even if it is not taken.
-    """
-    return tf.function(
-        function,
-        input_signature=[tf.TensorSpec([], tf.string)],
-        autograph=False,
-        experimental_attributes={"_noinline": True},
-    )
 
 
 def decode(content: tf.Tensor, channels: int) -> tf.Tensor:
@@ -77,7 +64,7 @@ def decode(content: tf.Tensor, channels: int) -> tf.Tensor:
     return tf.ensure_shape(image, (None, None, channels))
 
 
-@_traced
+@traced(0)
 def decode_mask(content: tf.Tensor) -> tf.Tensor:
     """A PNG mask's values as upright int32 [height, width], by the rules of `masks.py`."""
     reason = "masks in records must be PNGs. Prepare the data set again, from arrays."
@@ -93,7 +80,7 @@ def decode_mask(content: tf.Tensor) -> tf.Tensor:
     def from_palette() -> tf.Tensor:
         """TensorFlow gives no indices, so the palette is replaced by one in which they are grey."""
         chunks = metadata.png_chunks(content)
-        pixels = tf.strings.reduce_join(chunks[tf.strings.substr(chunks, 4, 4) == b"IDAT"])
+        pixels = tf.strings.reduce_join(select(chunks, tf.strings.substr(chunks, 4, 4) == b"IDAT"))
         palette = _png_chunk(b"PLTE", bytes(value for value in range(256) for _ in "rgb"))
         header = tf.strings.substr(content, 0, _PNG_HEADER_BYTES)
         return values_of(header + palette + pixels + _png_chunk(b"IEND", b""), 1, bits=8)
@@ -115,7 +102,7 @@ def decode_mask(content: tf.Tensor) -> tf.Tensor:
     values = tf.case(cases, from_channels)
     return tf.cond(
         contains(content, *_PNG_EXTRAS),
-        lambda: _upright(values, _png_orientation(content)),
+        lambda: _upright(values, metadata.png_orientation(metadata.png_chunks(content))),
         lambda: values,
     )[..., 0]
 
@@ -147,7 +134,7 @@ def decode_jpeg_crop(content: tf.Tensor, choose: Callable[[Any, Any], Box]) -> t
     return Box(0, left - start, height, width).crop(part)
 
 
-@_traced
+@traced(0)
 def _any_format(content: tf.Tensor) -> tf.Tensor:
     decoders = {b"\xff\xd8": _jpeg, b"\x89P": _png, b"GI": _gif, b"BM": _bmp}
     matches = tf.strings.substr(content, 0, 2) == list(decoders)
@@ -157,13 +144,9 @@ def _any_format(content: tf.Tensor) -> tf.Tensor:
     return tf.switch_case(index, [functools.partial(each, content) for each in decoders.values()])
 
 
-_read_jpeg_orientation = _traced(metadata.jpeg_orientation)
-_png_orientation = _traced(lambda content: metadata.png_orientation(metadata.png_chunks(content)))
-
-
 def _jpeg_orientation(content: tf.Tensor) -> tf.Tensor:
     has_metadata = contains(content, r"Exif\x00\x00", "tiff:Orientation")
-    return tf.cond(has_metadata, lambda: _read_jpeg_orientation(content), lambda: tf.constant(1))
+    return tf.cond(has_metadata, lambda: metadata.jpeg_orientation(content), lambda: tf.constant(1))
 
 
 def _jpeg(content: tf.Tensor) -> tf.Tensor:
@@ -179,17 +162,17 @@ def _jpeg(content: tf.Tensor) -> tf.Tensor:
     return _upright(image, _jpeg_orientation(content))
 
 
-@_traced
+@traced(0)
 def _png(content: tf.Tensor) -> tf.Tensor:
     content = _png_within_limit(content)
     depth, colour_type = tf.unstack(bytes_at(content, PNG_DEPTH_OFFSET, 2))
+
+    def read_extras() -> tuple[tf.Tensor, tf.Tensor]:
+        chunks = metadata.png_chunks(content)
+        return metadata.chunk_data(chunks, b"tRNS"), metadata.png_orientation(chunks)
+
     key, orientation = tf.cond(
-        contains(content, *_PNG_EXTRAS),
-        lambda: (
-            metadata.chunk_data(metadata.png_chunks(content), b"tRNS"),
-            _png_orientation(content),
-        ),
-        lambda: (tf.constant(b""), tf.constant(1)),
+        contains(content, *_PNG_EXTRAS), read_extras, lambda: (tf.constant(b""), tf.constant(1))
     )
 
     def over_white() -> tf.Tensor:
@@ -217,7 +200,9 @@ def _gif(content: tf.Tensor) -> tf.Tensor:
 
     body = tf.strings.substr(content, tf.minimum(start, tf.strings.length(content)), -1)
     blocks = metadata.split_segments(b"\0" + body, 0, measure)
-    controls = tf.io.decode_raw(blocks[1:][blocks[:-1] == b"\0!\xf9"], tf.uint8, fixed_length=2)
+    controls = tf.io.decode_raw(
+        select(blocks[1:], blocks[:-1] == b"\0!\xf9"), tf.uint8, fixed_length=2
+    )
     is_opaque = tf.reduce_all(controls[:, 1] % 2 == 0)
     fills_canvas = blocks[-1] == b"\0,\0\0\0\0" + tf.strings.substr(content, 6, 4)
     reason = "TensorFlow misreads a GIF with transparency. Convert it to PNG."
