@@ -1,4 +1,4 @@
-"""Keras layers. Importing this package registers all that a `.keras` file of ours can hold."""
+"""Keras layers. Importing this package registers them, so that `.keras` files load."""
 
 from nlnet.layers.activation import ChannelPReLU
 from nlnet.layers.bottleneck import BottleneckEnd

@@ -1,4 +1,4 @@
-"""PReLU with one slope a channel."""
+"""PReLU with one slope for each channel."""
 
 import keras
 from keras import ops
@@ -8,7 +8,7 @@ from nlnet.ops.types import Shape, Tensor
 
 @keras.saving.register_keras_serializable("nlnet")
 class ChannelPReLU(keras.Layer):
-    """x where it is positive, and alpha · x elsewhere. One ReLU, where Keras has two."""
+    """x where it is positive, and alpha · x elsewhere. Keras's PReLU runs two ReLUs."""
 
     def build(self, input_shape: Shape) -> None:
         quarter = keras.initializers.Constant(0.25)

@@ -14,7 +14,7 @@ from nlnet.ops.types import Shape, Tensor
 class BottleneckEnd(keras.Layer):
     """Takes [x, shortcut] to relu(norm(convolution(x)) + shortcut), for a 1×1 without bias.
 
-    Layers that are built before they are handed over keep their variables' paths.
+    Build the two layers before passing them in, so that their variables keep their paths.
     """
 
     def __init__(self, convolution: keras.layers.Conv2D, norm: BatchNorm, **kwargs: Any) -> None:
@@ -27,7 +27,7 @@ class BottleneckEnd(keras.Layer):
         if on_jax_gpu():
             from nlnet.ops import folding
 
-            if folding.pays(x):
+            if folding.is_faster(x):
                 kernel = ops.cast(self.convolution.kernel, "float32")[0, 0]
                 scale, shift = self.norm.affine(lambda: folding.output_moments(x, kernel), training)
                 return folding.project(x, kernel * scale, shift, shortcut)

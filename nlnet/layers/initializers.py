@@ -1,4 +1,4 @@
-"""First weights."""
+"""Weight initialisation."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from nlnet.ops.types import Shape, Tensor
 
 @keras.saving.register_keras_serializable("nlnet")
 class ScaledNormal(keras.Initializer):
-    """Normal weights whose deviation follows the "he" or "glorot" rule, or is the given number.
+    """Normal weights, with a given standard deviation or that of the "he" or "glorot" rule.
 
     NumPy draws them, so that a seed gives the same network on every backend and device, and no
     random kernel is compiled for each shape.

@@ -90,7 +90,7 @@ class BatchNorm(keras.Layer):
         return ops.cast(x * scale + shift, self.compute_dtype)
 
     def affine(self, moments: Callable[[], Pair], training: bool) -> Pair:
-        """The scale and the shift. `moments` gives the batch's mean and mean square, if asked."""
+        """Returns (scale, shift). In training, `moments()` gives the mean and the mean square."""
         if training and self.trainable:
             mean, variance = _mean_and_variance(*moments())
             self._update_moving_statistics(mean, variance)

@@ -1,4 +1,4 @@
-"""What happens to an image before the first convolution."""
+"""Input layers: pixel normalisation and coordinate channels."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Layers that change a map's size."""
+"""Layers that change a feature map's size."""
 
 from typing import Any
 

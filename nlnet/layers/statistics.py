@@ -22,6 +22,10 @@ class LocalStatistic(keras.layers.Layer):
         mean: "centered" measures a window's pixels from that window's mean; "sliding" measures
             each pixel from the mean of the window around itself.
         strides: Computes only `[:, ::strides, ::strides]` of the result.
+
+    Example:
+        >>> LocalStatistic("std", window=3)(keras.ops.ones((1, 8, 8, 4))).shape
+        (1, 8, 8, 4)
     """
 
     def __init__(
@@ -56,6 +60,14 @@ class NLConv(LocalStatistic):
     """A `LocalStatistic`, then a 1×1 convolution without bias.
 
     Add its output to that of an ordinary convolution with the same `filters` and `strides`.
+
+    Args:
+        filters: The number of output channels.
+        window, strides, statistic, mean: As for `LocalStatistic`.
+        kernel_initializer, kernel_regularizer: As for `keras.layers.Conv2D`.
+
+    Example:
+        >>> y = keras.layers.Conv2D(16, 3, padding="same")(x) + NLConv(16)(x)
     """
 
     def __init__(
@@ -99,7 +111,14 @@ class NLConv(LocalStatistic):
 
 @keras.saving.register_keras_serializable(package="nlnet")
 class GlobalNLPool(keras.layers.Layer):
-    """The "std", "variance" or "l1" of each channel's whole map: [N, H, W, C] to [N, C]."""
+    """How much each channel varies over its whole map: [N, H, W, C] to [N, C].
+
+    Args:
+        statistic: "std", "variance" or "l1".
+
+    Example:
+        >>> logits += keras.layers.Dense(10, use_bias=False)(GlobalNLPool()(features))
+    """
 
     def __init__(self, statistic: str = "std", **kwargs: Any) -> None:
         super().__init__(**kwargs)

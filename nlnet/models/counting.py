@@ -64,7 +64,8 @@ def _trace(layer: keras.Operation, args: Any, kwargs: dict[str, Any], counts: li
         inputs = keras.tree.flatten(args or kwargs)
         tensors = dict(zip(map(id, graph.inputs), inputs, strict=False))
         for node in nodes(graph):
-            outputs = _trace(node.operation, *node.arguments.fill_in(tensors), counts)
+            args, kwargs = node.arguments.fill_in(tensors)
+            outputs = _trace(node.operation, args, kwargs, counts)
             tensors.update(zip(map(id, node.outputs), keras.tree.flatten(outputs), strict=True))
         return [tensors[id(output)] for output in graph.outputs]
     if not isinstance(layer, keras.Layer):

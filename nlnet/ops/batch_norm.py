@@ -1,4 +1,4 @@
-"""Batch normalisation as TensorFlow's one operation, for CPUs, where nothing fuses its steps."""
+"""TensorFlow's fused batch normalisation, for CPUs, where separate operations are not fused."""
 
 import tensorflow as tf
 

@@ -1,7 +1,7 @@
 """A 1×1 convolution with its batch normalisation folded in, for JAX on GPUs.
 
-The moments of a linear map's output follow from those of its input. Where the input is the
-narrower, that spares six passes over the wide output, which is never stored unnormalised.
+The moments of a linear map's output follow from those of its input. Where the input has fewer
+channels, that saves six passes over the output, which is never stored unnormalised.
 """
 
 import jax
@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
-def pays(x: Array) -> bool:
-    """It trades memory traffic for products of a matrix of channels by channels."""
+def is_faster(x: Array) -> bool:
+    """Folding trades memory traffic for C×C matrix products, so it needs many pixels."""
     return x.dtype == "bfloat16" and x.size >= 32 * x.shape[-1] ** 2
 
 
@@ -46,7 +46,7 @@ def project(x: Array, kernel: Array, shift: Array, shortcut: Array) -> Array:
 
 def _forward(x: Array, kernel: Array, shift: Array, shortcut: Array) -> tuple[Array, tuple]:
     total = _convolve(x, kernel) + shift.astype(x.dtype) + shortcut
-    # The gradient then reads the result, which is kept anyway, and not all that was added up.
+    # The barrier makes the gradient read the stored result and not recompute the sum.
     result = lax.optimization_barrier(jnp.maximum(total, 0))
     return result, (x, kernel, result)
 
@@ -68,6 +68,6 @@ def _correlate(a: Array, b: Array) -> Array:
 
 
 def _convolve(x: Array, matrix: Array) -> Array:
-    """Not a matrix product, because cuDNN takes a convolution's additions and ReLU with it."""
+    """A convolution and not a matrix product, since cuDNN fuses the additions and the ReLU."""
     kernel, layouts = matrix.astype(x.dtype)[None, None], ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=layouts)

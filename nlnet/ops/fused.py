@@ -18,7 +18,7 @@ from nlnet.ops.windows import Window
 
 def apply(plain: Differentiable, statistic: str, x: Array) -> Array:
     """The kernels where they apply, and otherwise `plain`, which computes the same."""
-    # They index with 32 bits, add in float32, and read runs of channels, too short in pictures.
+    # The kernels index with 32 bits and add in float32. Up to 3 channels, their reads are slow.
     if not 0 < x.size < 2**31 or x.dtype == "float64" or x.shape[-1] <= 3:
         return compilation.apply(plain, x)
     return jax.lax.platform_dependent(
@@ -49,12 +49,12 @@ class Fused:
 
 def _transformable(kernel: Callable, plain: Callable, *tensors: Array) -> Array:
     """Calls the kernel so that it also works under vmap and in a gradient's gradient."""
-    function = jax.custom_jvp(jax.custom_batching.sequential_vmap(_on_each_share(kernel)))
+    function = jax.custom_jvp(jax.custom_batching.sequential_vmap(_per_shard(kernel)))
     function.defjvp(functools.partial(jax.jvp, plain))
     return function(*tensors)
 
 
-def _on_each_share(kernel: Callable) -> Callable[..., Array]:
+def _per_shard(kernel: Callable) -> Callable[..., Array]:
     """Tells XLA that images are independent. Otherwise every device would gather the batch."""
 
     def partition(mesh: Any, operands: Any, _: Any) -> tuple:
@@ -63,7 +63,7 @@ def _on_each_share(kernel: Callable) -> Callable[..., Array]:
 
     def call(*tensors: Array) -> Array:
         operands = ", ".join(f"n h{i} w{i} c{i}" for i in range(len(tensors)))
-        function = custom_partitioning(lambda *shares: kernel(*shares))
+        function = custom_partitioning(lambda *shards: kernel(*shards))
         function.def_partition(partition, sharding_rule=f"{operands} -> n h w c")
         sharding = jax.typeof(tensors[0]).sharding
         if sharding.mesh.explicit_axes:

@@ -1,7 +1,7 @@
 """The centred variance and deviation as fused GPU kernels, in Pallas for Triton.
 
-A program owns a strip of columns for a block of (image, channel) lanes. It walks down the rows and
-keeps the sums of the windows that are still open in registers, so nothing but the result is stored.
+A program handles a strip of columns, with one (image, channel) pair in each GPU lane. It walks down
+the rows and keeps the partial sums of unfinished windows in registers, and stores only the result.
 """
 
 import dataclasses
@@ -15,11 +15,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from nlnet.ops.windows import EPSILON, Window, sums_of_runs
+from nlnet.ops.windows import EPSILON, Window, sliding_sums
 
 _WARPS = 4
 _ENOUGH_PROGRAMS = 512  # with fewer, the rows are split among programs too
-_NARROW = 5  # up to this window, the registers also hold the sums that give the mean again
+_NARROW = 5  # up to this window, the gradient recomputes the mean in registers
 
 Ref = Any
 Row = list[Array]
@@ -27,7 +27,7 @@ Row = list[Array]
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """For one device's share of a batch. With `interpret` they run on any device, slowly."""
+    """For one device's shard of a batch. With `interpret` they run on any device, slowly."""
 
     window: Window
     statistic: str
@@ -86,7 +86,7 @@ class _Strip:
         return [triton.load(ref.at[at], mask=mask, other=outside) for at, mask in places]
 
     def load_pivot(self, ref: Ref, row: Array) -> Array:
-        """The nearest real pixel to the strip's middle, which all its windows over `row` hold."""
+        """The pixel nearest the strip's middle. All the strip's windows over `row` contain it."""
         middle = jnp.minimum((self.columns - 1) // 2, self.width - 1 - self.left)
         ((at, mask),) = self._locate(jnp.clip(row, 0, self.height - 1), [middle], 1)
         return triton.load(ref.at[at], mask=mask, other=0)
@@ -122,10 +122,10 @@ class _Strip:
 
     def weights(self, row: Array, halo: int) -> Row:
         """One over the number of pixels in each window."""
-        down = self.quick("rcp", self.zero + self.count(row, self.height))
+        down = self.approximate("rcp", self.zero + self.count(row, self.height))
         return [down * (1 / self.count(self.left + k, self.width)) for k in self.around(halo)]
 
-    def quick(self, instruction: str, value: Array) -> Array:
+    def approximate(self, instruction: str, value: Array) -> Array:
         """One PTX instruction, right to about 1e-7, where the exact function takes a dozen."""
         if self.interpret:
             return {"rcp": jnp.reciprocal, "sqrt": jnp.sqrt}[instruction](value)
@@ -138,7 +138,7 @@ class _Strip:
         )[0]
 
     def across(self, values: Row) -> Row:
-        return sums_of_runs(values, self.size)
+        return sliding_sums(values, self.size)
 
     def sweep(self, halo: int, load: Callable, step: Callable, state: Any) -> None:
         """Runs `state = step(row, load(row), state)` down the strip and `halo` rows beyond it."""
@@ -148,7 +148,7 @@ class _Strip:
         def advance(turn: Array, carried: Any) -> Any:
             row = first + turn.astype(jnp.int32)
             loaded = jax.tree.map(lambda value: value.astype(jnp.float32), carried[0])
-            # The next row is asked for first, so that the arithmetic hides its latency.
+            # Load the next row first, so that the arithmetic hides its latency.
             return load(row + 1), step(row, loaded, carried[1])
 
         lax.fori_loop(0, above + self.rows + halo, advance, (load(first), state))
@@ -159,13 +159,13 @@ def _inside(index: Array, size: int) -> Array:
 
 
 def _down(open_sums: list[Row], row: Row) -> tuple[Row, list[Row]]:
-    """Adds a row to each open window and opens another. Returns the one that is now whole first."""
+    """Adds a row to each open window and opens another. Returns (finished, still open)."""
     whole, *still_open = [jax.tree.map(jnp.add, old, row) for old in open_sums] + [row]
     return whole, still_open
 
 
 def _moment(strip: _Strip, x: Ref, result: Ref) -> None:
-    """Sums distances from a pixel of the window, which an offset or a flat region cannot spoil."""
+    """Sums differences from a pixel in the window, which stay precise under a large offset."""
     radius = strip.radius
     widths = [strip.count(strip.left + k, strip.width) for k in strip.around(0)]
     columns_inside = [_inside(strip.left + k, strip.width) for k in strip.around(radius)]
@@ -174,8 +174,8 @@ def _moment(strip: _Strip, x: Ref, result: Ref) -> None:
         values, pivot = loaded
         row_inside = _inside(row, strip.height).astype(jnp.float32)
         base = pivot * row_inside
-        distances = [v - base * live for v, live in zip(values, columns_inside, strict=True)]
-        sums, squares = strip.across(distances), strip.across([d * d for d in distances])
+        differences = [v - base * live for v, live in zip(values, columns_inside, strict=True)]
+        sums, squares = strip.across(differences), strip.across([d * d for d in differences])
         windows = []
         for origin, old_sums, old_squares in open_windows:
             shift = (pivot - origin) * row_inside
@@ -195,7 +195,9 @@ def _moment(strip: _Strip, x: Ref, result: Ref) -> None:
         if strip.statistic == "mean":
             return origin + total * weight
         variance = jnp.maximum(squares - total * weight * total, 0) * weight
-        return strip.quick("sqrt", variance + EPSILON) if strip.statistic == "std" else variance
+        return (
+            strip.approximate("sqrt", variance + EPSILON) if strip.statistic == "std" else variance
+        )
 
     zeros = [strip.zero] * strip.columns
     empty = strip.load_pivot(x, strip.top).astype(jnp.float32), zeros, zeros
@@ -228,7 +230,7 @@ def _gradient(strip: _Strip, x: Ref, mean: Ref | None, result: Ref, grad: Ref, d
         if mean is None:
             totals, open_means = _down(open_means, strip.across(means))
             means = jax.tree.map(jnp.multiply, totals, weights)
-        slopes = [strip.quick("rcp", r) if strip.statistic == "std" else 2.0 for r in results]
+        slopes = [strip.approximate("rcp", r) if strip.statistic == "std" else 2.0 for r in results]
         shares = jax.tree.map(lambda g, slope, weight: g * slope * weight, grads, slopes, weights)
         moments = jax.tree.map(jnp.multiply, shares, means)
         sums, open_sums = _down(open_sums, strip.across(shares) + strip.across(moments))

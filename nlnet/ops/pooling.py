@@ -17,24 +17,24 @@ def max_pool(x: Array, side: int) -> Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
 def _max_pool(x: Array, side: int, shape: tuple[int, ...]) -> Array:
-    return _with_winners(x, side, shape)[0]
+    return _with_argmax(x, side, shape)[0]
 
 
-def _with_winners(x: Array, side: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The maxima, and in one byte each where in its window it first occurs."""
+def _with_argmax(x: Array, side: int, shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """The maxima, and the position of each one's first occurrence in its window, as int8."""
     _, height, width, _ = shape
     taps = [
         x[:, row : height - side + row + 1 : 2, column : width - side + column + 1 : 2]
         for row, column in np.ndindex(side, side)
     ]
-    best, winners = taps[0], jnp.zeros_like(taps[0], jnp.int8)
+    best, argmax = taps[0], jnp.zeros_like(taps[0], jnp.int8)
     for position, tap in enumerate(taps[1:], start=1):
-        best, winners = jnp.maximum(best, tap), jnp.where(tap > best, position, winners)
-    return lax.optimization_barrier((best, winners))
+        best, argmax = jnp.maximum(best, tap), jnp.where(tap > best, position, argmax)
+    return lax.optimization_barrier((best, argmax))
 
 
-def _gather(side: int, shape: tuple[int, ...], winners: Array, grad: Array) -> tuple[Array]:
-    """Each 2×2 cell of pixels reads from the window that starts there, and those that reach it."""
+def _gather(side: int, shape: tuple[int, ...], argmax: Array, grad: Array) -> tuple[Array]:
+    """The gradient as a gather: each 2×2 cell of pixels reads the windows that overlap it."""
     batch, height, width, channels = shape
     rows, columns = -(-height // 2), -(-width // 2)
     positions = np.full((4, 4), -1, np.int8)
@@ -43,7 +43,7 @@ def _gather(side: int, shape: tuple[int, ...], winners: Array, grad: Array) -> t
     def from_windows(up: int, left: int) -> Array:
         spare = rows - grad.shape[1], columns - grad.shape[2]
         margins = (0, 0), (up, spare[0] - up), (left, spare[1] - left), (0, 0)
-        won, values = (jnp.pad(t, margins)[:, :, None, :, None] for t in (winners, grad))
+        won, values = (jnp.pad(t, margins)[:, :, None, :, None] for t in (argmax, grad))
         cell = positions[2 * up : 2 * up + 2, 2 * left : 2 * left + 2]
         return jnp.where(won == cell.reshape(1, 1, 2, 1, 2, 1), values, 0)
 
@@ -51,4 +51,4 @@ def _gather(side: int, shape: tuple[int, ...], winners: Array, grad: Array) -> t
     return (cells.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width],)
 
 
-_max_pool.defvjp(_with_winners, _gather)
+_max_pool.defvjp(_with_argmax, _gather)

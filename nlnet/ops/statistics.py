@@ -1,6 +1,7 @@
 """The statistics and their gradients.
 
-`forward` returns a statistic and what its `backward` needs. Both work in float32 at least.
+`forward` returns a statistic and what its `backward` needs. Both work in float32 at least. In a
+`backward`, `share` is the factor by which a window multiplies (pixel − mean) in the gradient.
 """
 
 import dataclasses
@@ -16,12 +17,12 @@ from nlnet.ops.windows import (
     ROWS,
     Window,
     add,
-    distances,
-    keep,
+    differences,
+    materialize,
     mean_and_variance,
-    sums_of_runs,
-    wide_type,
-    widen,
+    sliding_sums,
+    sum_dtype,
+    upcast,
 )
 
 
@@ -41,46 +42,46 @@ def local_statistic(
         from nlnet.ops import fused
 
         return fused.apply(separable, statistic, x)
-    if not compilation.has_only_cpus() or x.dtype != wide_type(x):
+    if not compilation.has_only_cpus() or x.dtype != sum_dtype(x):
         return compilation.apply(separable, x)
-    # Nine taps cost a CPU less than the temporary tensors that would spare them.
+    # On a CPU, summing a 3×3 window directly is faster than storing partial sums.
     return compilation.apply((Pairwise if window <= 3 else FromColumnMeans)(windows, statistic), x)
 
 
 def global_statistic(x: Tensor, statistic: str = "std") -> Tensor:
     """The statistic of each whole map: [N, H, W, C] to [N, C]."""
-    wide = widen(x)
-    # Distances from one pixel have the same statistic, and are exactly 0 on a flat map.
+    wide = upcast(x)
+    # Subtracting one pixel leaves the statistic as it is, and makes a flat map exactly 0.
     wide -= ops.stop_gradient(wide[:, :1, :1])
     residual = wide - ops.mean(wide, (ROWS, COLUMNS), keepdims=True)
     spread = ops.mean(_magnitude(residual, statistic), (ROWS, COLUMNS))
-    return ops.cast(_finish(spread, statistic), x.dtype)
+    return ops.cast(_root_if_std(spread, statistic), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Separable:
-    """The variance or the deviation about each window's own mean, with narrow temporaries."""
+    """The centred variance or deviation in a vertical and a horizontal pass, for accelerators."""
 
     window: Window
     statistic: str
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         offset, variance = self.window.moments(x)
-        result = ops.cast(_finish(ops.relu(variance), self.statistic), x.dtype)
+        result = ops.cast(_root_if_std(ops.relu(variance), self.statistic), x.dtype)
         result, offset = barrier(result, ops.cast(offset, x.dtype))
         return result, offset
 
     def backward(self, x: Tensor, result: Tensor, offset: Tensor, grad: Tensor) -> Tensor:
-        share = _slope(grad, result, self.statistic) * self.window.weight(x)
-        return ops.cast(self.window.pull(x, offset, share), x.dtype)
+        share = _inner_gradient(grad, result, self.statistic) * self.window.inverse_count(x)
+        return ops.cast(self.window.sum_residuals(x, offset, share), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class FromColumnMeans:
     """Separable's statistic for float32 on CPUs, in fewer passes over memory.
 
-    It keeps the mean of each window's middle column, and nothing else. Rounding those means costs
-    as much precision as rounding the input once more would.
+    Only the mean of each window's middle column is saved for the gradient. Rounding those means
+    costs as much precision as one more rounding of the input.
     """
 
     window: Window
@@ -88,35 +89,37 @@ class FromColumnMeans:
 
     @property
     def _reach(self) -> Window:
-        """All the windows that hold a pixel, side by side."""
+        """The span of all the windows that contain one pixel."""
         return Window(2 * self.window.size - 1)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The variance is that within a window's columns plus that between their means."""
+        """The variance is the sum of the variances within and between the window's columns."""
         window, radius = self.window.dense, self.window.size // 2
         rows, columns = window.inside(x, ROWS), window.inside(x, COLUMNS)
         pixels = window.stored_taps(x, ROWS)
-        shift = add(distances(pixels, pixels[radius], rows)) * (1 / add(rows))
+        shift = add(differences(pixels, pixels[radius], rows)) * (1 / add(rows))
         (column_means,) = barrier(self._reach.pad(pixels[radius] + shift, COLUMNS))
         means = self._reach.taps(column_means, COLUMNS)[radius : radius + window.size]
-        within = add([d * d for d in distances(pixels, means[radius], rows)]) * (1 / add(rows))
-        _, between = mean_and_variance(distances(means, means[radius], columns), columns)
+        within = add([d * d for d in differences(pixels, means[radius], rows)]) * (1 / add(rows))
+        _, between = mean_and_variance(differences(means, means[radius], columns), columns)
         variance = between + add(window.stored_taps(within, COLUMNS)) * (1 / add(columns))
-        return _finish(ops.relu(self.window.centres(variance)), self.statistic), column_means
+        return _root_if_std(ops.relu(self.window.centres(variance)), self.statistic), column_means
 
     def backward(self, x: Tensor, result: Tensor, column_means: Tensor, grad: Tensor) -> Tensor:
         """x · box(share) − box(share · mean), along the rows and then down the columns."""
         window = self.window.dense
-        share = _slope(grad, result, self.statistic) * self.window.weight(x)
+        share = _inner_gradient(grad, result, self.statistic) * self.window.inverse_count(x)
         # A flat window's two terms cancel, but their rounding errors would not.
-        flat = result <= _finish(ops.zeros((), x.dtype), self.statistic)
+        flat = result <= _root_if_std(ops.zeros((), x.dtype), self.statistic)
         share = ops.where(flat, ops.zeros_like(share), share)
-        shares = window.stored_taps(self.window.place(share, x), COLUMNS)
+        shares = window.stored_taps(self.window.scatter(share, x), COLUMNS)
 
         # The mean of each window along the row is this column's, plus weight · run.
         means = self._reach.taps(column_means, COLUMNS)
         own_mean = means[window.size - 1]
-        runs = sums_of_runs(distances(means, own_mean, self._reach.inside(x, COLUMNS)), window.size)
+        runs = sliding_sums(
+            differences(means, own_mean, self._reach.inside(x, COLUMNS)), window.size
+        )
         weights = window.taps(window.pad(1 / add(window.inside(x, COLUMNS)), COLUMNS), COLUMNS)
         offsets = add([s * w * run for s, w, run in zip(shares, weights, runs, strict=True)])
 
@@ -133,58 +136,60 @@ class Sliding:
     statistic: str
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        residual = -self.window.dense.moments(widen(x))[0]
-        magnitude = self.window.sum(_magnitude(residual, self.statistic)) * self.window.weight(x)
-        result = ops.cast(_finish(magnitude, self.statistic), x.dtype)
-        return result, keep(x, residual)[0]
+        residual = -self.window.dense.moments(upcast(x))[0]
+        magnitude = self.window.sum(
+            _magnitude(residual, self.statistic)
+        ) * self.window.inverse_count(x)
+        result = ops.cast(_root_if_std(magnitude, self.statistic), x.dtype)
+        return result, materialize(x, residual)[0]
 
     def backward(self, x: Tensor, result: Tensor, residual: Tensor, grad: Tensor) -> Tensor:
         window, dense = self.window, self.window.dense
-        share = _slope(grad, result, self.statistic) * window.weight(x)
+        share = _inner_gradient(grad, result, self.statistic) * window.inverse_count(x)
         direction = ops.sign(residual) if self.statistic == "l1" else residual
-        direct = widen(direction) * dense.sum(window.place(share, x))
-        return ops.cast(direct - dense.sum(direct * dense.weight(x)), x.dtype)
+        direct = upcast(direction) * dense.sum(window.scatter(share, x))
+        return ops.cast(direct - dense.sum(direct * dense.inverse_count(x)), x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pairwise:
-    """A centred statistic, summed tap by tap. L1 has no other form, and this one stores least."""
+    """A centred statistic, summed tap by tap. It needs the least memory, and L1 needs it."""
 
     window: Window
     statistic: str
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        window, weight = self.window, self.window.weight(x)
-        centres, pixels = window.centres(widen(x)), window.padded(x, _ones(x))
+        window, weight = self.window, self.window.inverse_count(x)
+        centres, pixels = window.centres(upcast(x)), window.padded(x, _ones(x))
         mean = centres - window.sum_pairs(centres, pixels, _identity) * weight
-        (means,) = window.padded(window.place(mean, x))
+        (means,) = window.padded(window.scatter(mean, x))
         magnitude = ops.abs if self.statistic == "l1" else ops.square
         total = window.sum_pairs(window.centres(window.unpad(means)), pixels, magnitude)
-        result = ops.cast(_finish(total * weight, self.statistic), x.dtype)
+        result = ops.cast(_root_if_std(total * weight, self.statistic), x.dtype)
         return result, means
 
     def backward(self, x: Tensor, result: Tensor, means: Tensor, grad: Tensor) -> Tensor:
-        window, weight = self.window, self.window.weight(x)
-        share = _slope(grad, result, self.statistic) * weight
+        window, weight = self.window, self.window.inverse_count(x)
+        share = _inner_gradient(grad, result, self.statistic) * weight
         direction = ops.sign if self.statistic == "l1" else _identity
-        shares = window.padded(window.place(share, x))
-        dx = window.dense.sum_pairs(widen(x), (means, *shares), direction)
+        shares = window.padded(window.scatter(share, x))
+        dx = window.dense.sum_pairs(upcast(x), (means, *shares), direction)
         if self.statistic == "l1":  # unlike distances from the mean, their signs do not cancel
             mean = window.centres(window.unpad(means))
             balance = window.sum_pairs(mean, window.padded(x, _ones(x)), ops.sign)
-            dx += window.dense.sum(window.place(share * balance * weight, x))
+            dx += window.dense.sum(window.scatter(share * balance * weight, x))
         return ops.cast(dx, x.dtype)
 
 
 def _from_average_pools(x: Tensor, window: Window, statistic: str) -> Tensor:
-    """The paper's form. Where nothing fuses operations, it is the one with the fewest."""
-    wide = widen(x)
+    """The paper's form. It has the fewest operations, which suits runtimes without fusion."""
+    wide = upcast(x)
     wide -= ops.mean(wide, (ROWS, COLUMNS), keepdims=True)
     mean, mean_square = (
         window.centres(ops.average_pool(v, window.size, 1, "same", "channels_last"))
         for v in (wide, wide * wide)
     )
-    return ops.cast(_finish(ops.relu(mean_square - mean * mean), statistic), x.dtype)
+    return ops.cast(_root_if_std(ops.relu(mean_square - mean * mean), statistic), x.dtype)
 
 
 def _ones(x: Tensor) -> Tensor:
@@ -200,12 +205,12 @@ def _magnitude(residual: Tensor, statistic: str) -> Tensor:
     return residual * (ops.sign(residual) if statistic == "l1" else residual)
 
 
-def _finish(mean_magnitude: Tensor, statistic: str) -> Tensor:
+def _root_if_std(mean_magnitude: Tensor, statistic: str) -> Tensor:
     return ops.sqrt(mean_magnitude + EPSILON) if statistic == "std" else mean_magnitude
 
 
-def _slope(grad: Tensor, result: Tensor, statistic: str) -> Tensor:
-    """The gradient before `_finish`, times the 2 that a square's derivative brings."""
+def _inner_gradient(grad: Tensor, result: Tensor, statistic: str) -> Tensor:
+    """The gradient at `_root_if_std`'s input, times 2 where the residual is squared."""
     if statistic == "std":
-        return widen(grad) / widen(result)
-    return widen(grad) * (2.0 if statistic == "variance" else 1.0)
+        return upcast(grad) / upcast(result)
+    return upcast(grad) * (2.0 if statistic == "variance" else 1.0)

@@ -1,7 +1,9 @@
 """Sums over the square windows of an NHWC tensor.
 
-Moments are taken of distances from a window's centre pixel. Unlike the pixels themselves, these
-lose nothing to an offset, are exactly 0 on a flat region, and survive being stored in bfloat16.
+Moments are computed from each pixel's difference to the window's centre pixel. Differences keep
+their precision under a large offset and in bfloat16, and are exactly 0 on a flat region.
+
+A tap is a shifted slice of a padded map: the value at one position of every window.
 """
 
 import dataclasses
@@ -15,7 +17,7 @@ from nlnet.ops.types import Shape, Tensor
 
 EPSILON = 1e-6
 ROWS, COLUMNS = 1, 2
-_SMALL = 5  # windows up to this size have few enough taps to write them all out
+_SMALL = 5  # the largest window whose taps are unrolled; larger ones loop over their rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Window:
         return ops.pad(x, [(radius, radius) if axis in axes else (0, 0) for axis in range(4)])
 
     def padded(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        """Stored with their margins, so that the taps need no bounds checks."""
+        """Pads the tensors and materialises them, so that the taps need no bounds checks."""
         return barrier(*(self.pad(tensor, ROWS, COLUMNS) for tensor in tensors))
 
     def unpad(self, padded: Tensor) -> Tensor:
@@ -49,21 +51,21 @@ class Window:
         return x if self.stride == 1 else x[:, :: self.stride, :: self.stride]
 
     def taps(self, padded: Tensor, axis: int) -> list[Tensor]:
-        """For each position along the window, what every window holds there."""
-        # Ends are counted from the back, so that the size need not be known.
+        """One slice of a padded map for each position of the window along this axis."""
+        # Negative end indices work when the map's size is not known.
         spans = [slice(i, i + 1 - self.size or None, self.stride) for i in range(self.size)]
-        return [widen(padded[(slice(None),) * axis + (span,)]) for span in spans]
+        return [upcast(padded[(slice(None),) * axis + (span,)]) for span in spans]
 
     def stored_taps(self, x: Tensor, axis: int) -> list[Tensor]:
-        """The taps of a copy of x with margins, which is worked out once for all of them."""
+        """Pads and materialises x, so that XLA computes it once and not once for each tap."""
         return self.taps(barrier(self.pad(x, axis))[0], axis)
 
     def inside(self, x: Tensor, axis: int) -> list[Tensor]:
-        """The taps of a line of ones."""
-        line = ops.ones([ops.shape(x)[i] if i == axis else 1 for i in range(4)], wide_type(x))
+        """For each tap, 1 where it lies inside the image and 0 in the padding."""
+        line = ops.ones([ops.shape(x)[i] if i == axis else 1 for i in range(4)], sum_dtype(x))
         return self.taps(self.pad(line, axis), axis)
 
-    def weight(self, x: Tensor) -> Tensor:
+    def inverse_count(self, x: Tensor) -> Tensor:
         """One over the number of pixels in each window."""
         return 1 / (add(self.inside(x, ROWS)) * add(self.inside(x, COLUMNS)))
 
@@ -94,40 +96,46 @@ class Window:
         return ops.fori_loop(0, self.size, add_row, ops.zeros_like(centre))
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each window's mean less its centre pixel, and its variance.
+        """Returns each window's mean minus its centre pixel, and its variance.
 
-        The variance is that within the window's columns plus that between them.
+        The variance is the sum of the variances within and between the window's columns.
         """
         padded = self.pad(x, ROWS, COLUMNS)
         pixels = self.taps(padded, ROWS)
         centre, inside = pixels[self.size // 2], self.inside(x, ROWS)
-        of_columns = mean_and_variance(distances(pixels, centre, inside), inside)
-        shifts, within = (self.taps(kept, COLUMNS) for kept in keep(x, *of_columns))
+        of_columns = mean_and_variance(differences(pixels, centre, inside), inside)
+        shifts, within = (self.taps(kept, COLUMNS) for kept in materialize(x, *of_columns))
 
         pixels = self.taps(centre, COLUMNS)
         centre, inside = pixels[self.size // 2], self.inside(x, COLUMNS)
-        columns = zip(distances(pixels, centre, inside), shifts, strict=True)
+        columns = zip(differences(pixels, centre, inside), shifts, strict=True)
         offset, between = mean_and_variance([apart + shift for apart, shift in columns], inside)
         return offset, between + add(within) * (1 / add(inside))
 
-    def pull(self, x: Tensor, offset: Tensor, share: Tensor) -> Tensor:
+    def sum_residuals(self, x: Tensor, offset: Tensor, share: Tensor) -> Tensor:
         """For each pixel, the sum of share · (pixel − mean) over the windows that hold it."""
-        (share,) = keep(x, self.pad(self.place(share, x), ROWS, COLUMNS))
+        (share,) = materialize(x, self.pad(self.scatter(share, x), ROWS, COLUMNS))
         shares = self.dense.taps(share, ROWS)
         pixels, offsets = (
             self.dense.taps(self.pad(tensor, ROWS, COLUMNS), ROWS)
-            for tensor in (x, self.place(offset, x))
+            for tensor in (x, self.scatter(offset, x))
         )
         centre = pixels[self.size // 2]
-        pull = add([s * (centre - p - o) for s, p, o in zip(shares, pixels, offsets, strict=True)])
-        shares, pulls = (self.dense.taps(kept, COLUMNS) for kept in keep(x, add(shares), pull))
+        column_sum = add(
+            [s * (centre - p - o) for s, p, o in zip(shares, pixels, offsets, strict=True)]
+        )
+        shares, column_sums = (
+            self.dense.taps(kept, COLUMNS) for kept in materialize(x, add(shares), column_sum)
+        )
 
         pixels = self.dense.taps(centre, COLUMNS)
         centre = pixels[self.size // 2]
-        return add([s * (centre - p) for s, p in zip(shares, pixels, strict=True)]) + add(pulls)
+        return add([s * (centre - p) for s, p in zip(shares, pixels, strict=True)]) + add(
+            column_sums
+        )
 
-    def place(self, values: Tensor, x: Tensor) -> Tensor:
-        """Puts each window's value at its centre in a map of x's size, with zeros between."""
+    def scatter(self, values: Tensor, x: Tensor) -> Tensor:
+        """Undoes the stride: puts each window's value at its centre, with zeros between."""
         if self.stride == 1:
             return values
         for axis in (ROWS, COLUMNS):
@@ -142,8 +150,8 @@ def add(terms: list[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def sums_of_runs(terms: list[Tensor], size: int) -> list[Tensor]:
-    """The sum of each run of `size` terms. Neighbouring runs share what they can."""
+def sliding_sums(terms: list[Tensor], size: int) -> list[Tensor]:
+    """The sum of every `size` consecutive terms. Neighbouring sums reuse partial sums."""
     runs = min(len(terms) - size + 1, size)
     if runs <= 0:
         return []
@@ -152,24 +160,25 @@ def sums_of_runs(terms: list[Tensor], size: int) -> list[Tensor]:
         sums.insert(0, sums[0] + term)
     tails = itertools.accumulate(terms[size : size + runs - 1])
     sums[1:] = [head + tail for head, tail in zip(sums[1:], tails, strict=True)]
-    return sums + sums_of_runs(terms[runs:], size)
+    return sums + sliding_sums(terms[runs:], size)
 
 
-def wide_type(x: Tensor) -> str:
+def sum_dtype(x: Tensor) -> str:
+    """The dtype in which sums are taken: float32 at least."""
     return "float64" if x.dtype == "float64" else "float32"
 
 
-def widen(x: Tensor) -> Tensor:
-    return ops.cast(x, wide_type(x))
+def upcast(x: Tensor) -> Tensor:
+    return ops.cast(x, sum_dtype(x))
 
 
-def keep(x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Stores tensors between passes, as narrowly as x. Only float16 lacks the range for that."""
+def materialize(x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Stores tensors between passes, in bfloat16 if x is. float16 would overflow."""
     return barrier(*(ops.cast(t, x.dtype) if x.dtype == "bfloat16" else t for t in tensors))
 
 
-def distances(taps: list[Tensor], centre: Tensor, inside: list[Tensor]) -> list[Tensor]:
-    """How far each tap lies from the centre's value, and 0 for those outside the image."""
+def differences(taps: list[Tensor], centre: Tensor, inside: list[Tensor]) -> list[Tensor]:
+    """Each tap minus the centre's value, and 0 for taps outside the image."""
     return [(tap - centre) * live for tap, live in zip(taps, inside, strict=True)]
 
 

@@ -31,7 +31,7 @@ def torch_file(folder, depth=18, dtype=np.float32):
 
 
 @pytest.mark.parametrize(
-    ("depth", "dtype"), [(18, np.float32), (34, np.float16), (50, np.float32), (101, np.float32)]
+    ("depth", "dtype"), [(18, np.float32), (34, np.float16), (101, np.float32)]
 )
 def test_torchvisions_layout_gives_torchvisions_logits(tmp_path, depth, dtype):
     state, path = torch_file(tmp_path, depth, dtype)

@@ -203,3 +203,21 @@ def test_damaged_and_other_files_are_refused(path):
         path.write_bytes(content)
         with pytest.raises(UserError, match="is damaged or no Keras 3 model"):
             models.load_network(path)
+
+
+def test_an_adapted_normalization_and_list_arguments_survive(path):
+    class Net(keras.Model):
+        def __init__(self, widths):
+            super().__init__()
+            self.widths = widths
+            self.normalize = layers.Normalization()
+            self.dense = [layers.Dense(width) for width in widths]
+
+        def call(self, x):
+            return self.dense[1](self.dense[0](self.normalize(x)))
+
+    net = Net([4, 3])
+    net.normalize.adapt(IMAGES)
+    model = keras.Sequential([keras.Input(own.SHAPE), net, layers.GlobalAveragePooling2D()])
+    for copy in reloaded(model, path), models.add_context(model):
+        np.testing.assert_array_equal(copy(IMAGES), model(IMAGES))

@@ -60,7 +60,7 @@ def add_context(
             f"add_context needs a functional or sequential model, not a {type(model).__name__}. "
             "In a subclassed model, add nlnet.layers.NLConv and GlobalNLPool in its code."
         )
-    options = {"statistic": statistic, "window": window, "mean": mean}
+    options: dict[str, Any] = {"statistic": statistic, "window": window, "mean": mean}
     LocalStatistic(**options)  # checks them, even if no convolution is chosen
     custom = custom_objects(model)
     rewriter = _Rewriter(Placement(model, layers), options, custom)
@@ -129,7 +129,9 @@ class _Rewriter:
             self.copies[layer] = copy_operation(layer, self.custom, changes)
         return self.copies[layer]
 
-    def _new(self, beside: keras.Operation, suffix: str, cls: type, *args: Any, **kwargs: Any):
+    def _new(
+        self, beside: keras.Operation, suffix: str, cls: type, *args: Any, **kwargs: Any
+    ) -> keras.Layer:
         """A new layer, with a free name and the precision of the one that it stands beside."""
         stem = beside.name + suffix
         names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
@@ -167,13 +169,14 @@ class _Rewriter:
         if crop != _NO_CROP:
             x = self._new(conv, "_crop", keras_layers.Cropping2D, crop, **_CHANNELS_LAST)(x)
         if not is_strided and max(conv.strides) > 1:
-            subsample = (keras_layers.MaxPooling2D, 1, conv.strides)
-            x = self._new(conv, "_subsample", *subsample, **_CHANNELS_LAST)(x)
+            options = {"pool_size": 1, "strides": conv.strides} | _CHANNELS_LAST
+            x = self._new(conv, "_subsample", keras_layers.MaxPooling2D, **options)(x)
         return x
 
     def _nlconv_layers(self, conv: keras.Layer, filters: int, stride: int) -> list[keras.Layer]:
         """NLConv mixes only the channels that the convolution mixes, to stay small beside it."""
         options = self.options | {"strides": stride}
+        arguments: dict[str, Any]
         if isinstance(conv, keras_layers.DepthwiseConv2D):
             cls, arguments = keras_layers.DepthwiseConv2D, {"depthwise_initializer": "zeros"}
             arguments |= {"depth_multiplier": conv.depth_multiplier}

@@ -53,8 +53,8 @@ def save_network(model: keras.Model, path: epath.PathLike, input_shape: Shape = 
     content = _to_bytes(model)
     copy = _from_bytes(
         content,
-        "Keras cannot load this model again. Custom layers need `get_config`, `from_config` and "
-        "`build`, and no layer may be shared between a model and one nested in it.",
+        "Keras cannot load this model again. Custom classes need `get_config`, `from_config` and "
+        "`build`, and no layer with weights may be in two nested models.",
     )
     if custom_objects(model):
         check_copy(model, copy, input_shape)
@@ -124,7 +124,8 @@ def _from_bytes(content: bytes, failure: str) -> keras.Model:
             config = safe_config(json.loads(archive.read(_CONFIG)), custom)
             checked = _replace_member(archive, _CONFIG, config)
         # The scope also overrides keras.config.enable_unsafe_deserialization().
-        with serialization_lib.SafeModeScope(True):
+        with serialization_lib.SafeModeScope(True), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"`build\(\)` was called")  # missing weights raise
             model = saving_lib.load_model(checked, custom, compile=False)
         if not isinstance(model, keras.Model):
             raise TypeError(f"It holds a {type(model).__name__}.")

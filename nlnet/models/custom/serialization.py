@@ -38,7 +38,7 @@ def custom_objects(model: keras.Model) -> dict[str, Any]:
         graph = graph_of(layer)
         parts += [layer, *vars(layer).values(), *(graph.operations if graph else ())]
         parts += [part for w in own_weights(layer) for part in (w.regularizer, w.constraint)]
-    found = [part for part in parts if isinstance(part, types.FunctionType)]
+    found: list[Any] = [part for part in parts if isinstance(part, types.FunctionType)]
     found += [type(part) for part in parts if hasattr(type(part), "from_config")]
     found = [item for item in found if not _is_in(item.__module__, "keras", "nlnet")]
     # Keras 3.12 saves even its own functions by their bare names.
