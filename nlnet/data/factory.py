@@ -40,7 +40,7 @@ _NAMED_READERS = {
     "landcoverai": landcoverai.READER,
     "covid_ct": covid_ct.READER,
 }
-_TFDS_CLASSES = {"cifar10": 10, "imagenet2012": 1000, "oxford_iiit_pet": 3}
+_TFDS_CLASSES = {"cifar10": 10, "imagenet2012": 1000}
 _OTHER_DATA = (
     "Set data.path to all of the run's data. To score other data use `eval --data`, and to train "
     "on it start a new run."

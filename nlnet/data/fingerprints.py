@@ -45,7 +45,7 @@ def thumbnail(image: np.ndarray) -> np.ndarray:
     """A tiny grey copy of a uint8 [height, width, channels] image."""
     size = (THUMBNAIL_SIZE, THUMBNAIL_SIZE)
     bands = [
-        Image.fromarray(band).resize(size, Image.Resampling.BOX)
+        np.asarray(Image.fromarray(band).resize(size, Image.Resampling.BOX))
         for band in np.moveaxis(image[..., :3], -1, 0)
     ]
     return np.mean(bands, axis=0).astype(np.uint8)

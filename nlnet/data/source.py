@@ -83,7 +83,7 @@ def steps_per_epoch(examples: int, batch_size: int) -> int:
     return max(examples // batch_size, 1)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Source:
     """A data set. `splits` has "train", and "val" and "test" where they hold examples."""
 
@@ -96,7 +96,9 @@ class Source:
     @functools.cached_property
     def manifest(self) -> Manifest | None:
         """What the run should store, earlier records included. None for generated data."""
-        return self.make_manifest() if self.make_manifest else None
+        manifest = self.make_manifest() if self.make_manifest else None
+        self.make_manifest = None  # frees the reader's table, 300 bytes an example
+        return manifest
 
     @property
     def needs_python(self) -> bool:

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 
@@ -55,6 +56,13 @@ def test_counts_each_class_in_each_split(photos, out, capsys):
     ]
     assert printed.endswith("No faults.\n")
     assert rows((out / REPORT).read_text()) == rows(printed)
+
+
+def test_a_class_name_that_is_not_utf8_is_escaped(photos, out, capsys):
+    (photos / "train/dog").rename(photos / "train" / os.fsdecode(b"caf\xe9"))
+    check_data(config_for("classify", photos, image_size=16), out)
+    assert ["caf\\udce9", "1", "25.00%"] in rows(capsys.readouterr().out)
+    assert (out / SHEET).exists()
 
 
 def test_lists_every_fault_of_class_folders(photos, out):

@@ -16,7 +16,7 @@ from nlnet.data.fingerprints import hash_file
 from nlnet.data.tables import files
 from nlnet.errors import UserError
 from tests import buckets
-from tests.data.helpers import configure, encoded, photo, write
+from tests.data.helpers import configure, encoded, photo, prepare_tfds, write
 from tests.data.segmentation import downloads
 from tests.data.segmentation.downloads import config_for
 
@@ -106,7 +106,7 @@ def test_unchanged_data_is_split_as_before_and_without_a_word(run):
     [
         lambda path, _: path.replace(".png", ".jpeg"),
         lambda path, n: f"{os.path.dirname(path)}/deeper/{n}.png",
-        lambda path, _: "{0}/{1}_renamed/{2}".format(*path.rsplit("/", 2)),
+        lambda path, _: "{}/{}_renamed/{}".format(*path.rsplit("/", 2)),
     ],
     ids=["suffix", "subfolder", "class folder"],
 )
@@ -275,6 +275,12 @@ def test_the_layout_may_change(run, tmp_path):
     assert (now["train"], now["val"][:-2]) == (run.first["train"], run.first["val"])
 
 
+def test_names_need_not_be_utf8(tmp_path):
+    run = Run(configure(path=fill(tmp_path, classes=["a", os.fsdecode(b"caf\xe9")])))
+    assert run.class_names == ("a", "caf\udce9")
+    assert run.resume() == run.first
+
+
 def test_a_class_named_train_stays_a_class(tmp_path):
     run = Run(configure(path=fill(tmp_path, classes=["bus", "train"])))
     move(tmp_path / "train/0.png", tmp_path / "train/steam/0.png")
@@ -398,6 +404,27 @@ def test_rows_of_arrays_may_be_reordered_added_removed_and_moved(tmp_path):
     taken = zip(*train.take(np.arange(len(train))), strict=True)
     assert [(image.tobytes(), label) for image, label in taken] == contents(run.source)["train"]
     assert run.source.class_names == ("0", "1", "2")
+
+
+def test_the_held_out_slice_of_a_tfds_set_cannot_shift(tmp_path):
+    import tensorflow_datasets as tfds
+
+    features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=["a", "b"])}
+    examples = [{"image": photo(8, 8, n), "label": n % 2} for n in range(24)]
+
+    def prepare(folder, train, test, shards=1):
+        prepare_tfds(tmp_path / folder, "photos", features, {"train": train, "test": test}, shards)
+        return configure(path=tmp_path / folder, tfds_name="photos")
+
+    first = open_source(prepare("first", examples[:20], examples[20:]))
+    run = Manifest.from_bytes(first.manifest.to_bytes()), first.class_names
+    again = prepare("other test", examples[:20], examples[21:], shards=2)
+    assert open_source(again, *run).changes == (
+        "The data has changed: the test split was prepared again with other records."
+    )
+    assert describe(again) == (2, 3)
+    with pytest.raises(UserError, match="may now include training examples"):
+        open_source(prepare("reordered", examples[19::-1], examples[20:]), *run)
 
 
 @pytest.mark.parametrize("name", ["classify", "arrays", "segment", "voc", "carla", "covid_ct"])

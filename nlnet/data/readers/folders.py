@@ -6,7 +6,7 @@ import sys
 from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers import classes, listing
 from nlnet.data.tables.base import UNKNOWN_CLASS, Reader, ReadOptions, Row
-from nlnet.data.tables.labels import FileExamples, LabelTable  # noqa: F401
+from nlnet.data.tables.labels import LabelTable
 from nlnet.errors import UserError
 
 _LAYOUT = "Put each class's images in a folder of its own"
