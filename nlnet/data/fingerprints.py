@@ -43,12 +43,8 @@ def hash_file(file: IO[bytes]) -> int:
 
 def thumbnail(image: np.ndarray) -> np.ndarray:
     """A tiny grey copy of a uint8 [height, width, channels] image."""
-    size = (THUMBNAIL_SIZE, THUMBNAIL_SIZE)
-    bands = [
-        np.asarray(Image.fromarray(band).resize(size, Image.Resampling.BOX))
-        for band in np.moveaxis(image[..., :3], -1, 0)
-    ]
-    return np.mean(bands, axis=0).astype(np.uint8)
+    grey = Image.fromarray(image if image.shape[-1] == 3 else image[..., 0]).convert("L")
+    return np.asarray(grey.resize((THUMBNAIL_SIZE, THUMBNAIL_SIZE), Image.Resampling.BOX))
 
 
 def look_alike(first: np.ndarray, second: np.ndarray) -> bool:
