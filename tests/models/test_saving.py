@@ -5,6 +5,7 @@ import zipfile
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 from keras.src.saving import serialization_lib
 
@@ -221,3 +222,15 @@ def test_an_adapted_normalization_and_list_arguments_survive(path):
     model = keras.Sequential([keras.Input(own.SHAPE), net, layers.GlobalAveragePooling2D()])
     for copy in reloaded(model, path), models.add_context(model):
         np.testing.assert_array_equal(copy(IMAGES), model(IMAGES))
+
+
+def test_narrow_pointwise_convolutions_never_reach_the_backend_with_a_stride(path):
+    """There, oneDNN would corrupt the heap."""
+    model = keras.Sequential([keras.Input(own.SHAPE), layers.Conv2D(4, 1, (2, 3))])
+    copy = reloaded(model, path)
+    np.testing.assert_allclose(copy(IMAGES), model(IMAGES), rtol=1e-5, atol=1e-4)
+    for network in copy, models.resnet(18, 3, width=2, nlconv_stem=True):
+        graph = tf.function(network).get_concrete_function(IMAGES).graph
+        convolutions = [op for op in graph.get_operations() if op.type == "Conv2D"]
+        pointwise = [op for op in convolutions if op.inputs[1].shape[0] == 1]
+        assert {tuple(op.get_attr("strides")) for op in pointwise} == {(1, 1, 1, 1)}

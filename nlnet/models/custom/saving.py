@@ -18,6 +18,7 @@ from nlnet.layers.normalization import allow_synchronization
 from nlnet.models.custom.checks import build_network, check_copy
 from nlnet.models.custom.precision import with_precision
 from nlnet.models.custom.serialization import custom_objects, recovered_arguments, safe_config
+from nlnet.models.strided import subsample_before_pointwise
 from nlnet.models.structure import all_layers, set_trainable_flags, trainable_flags, unwrap
 from nlnet.ops.types import Shape
 from nlnet.runs import storage
@@ -92,6 +93,7 @@ def load_network(path: epath.PathLike, precision: str = "float32") -> keras.Mode
     for layer in all_layers(model):
         if isinstance(layer, keras.layers.BatchNormalization):
             allow_synchronization(layer)
+    subsample_before_pointwise(model)
     return with_precision(model, precision)
 
 
