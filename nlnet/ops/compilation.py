@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import keras
 
 from nlnet.ops.types import Tensor
+from nlnet.runtime import packages
 
 if TYPE_CHECKING:
     from nlnet.ops.windows import Window
@@ -32,16 +33,16 @@ class Differentiable(Protocol):
 
 def portable() -> contextlib.AbstractContextManager[None]:
     """Within this, layers trace to plain operations that run anywhere without XLA."""
-    return _taking("portable")
+    return _using("portable")
 
 
 def xla_only() -> contextlib.AbstractContextManager[None]:
     """Within this, layers leave out what is written for one device only, such as the kernels."""
-    return _taking("xla")
+    return _using("xla")
 
 
 @contextlib.contextmanager
-def _taking(path: str) -> Iterator[None]:
+def _using(path: str) -> Iterator[None]:
     token = _path.set(path)
     try:
         yield
@@ -50,7 +51,20 @@ def _taking(path: str) -> Iterator[None]:
 
 
 def is_portable() -> bool:
-    return _path.get() == "portable"
+    """Whether layers take the plain form: if asked to, or where TensorFlow has no XLA."""
+    return _path.get() == "portable" or (_lacks_cpu_xla() and not _in_tpu_strategy())
+
+
+@functools.cache
+def _lacks_cpu_xla() -> bool:
+    return keras.backend.backend() == "tensorflow" and packages.has_tensorflow_tpu()
+
+
+def _in_tpu_strategy() -> bool:
+    import tensorflow as tf
+
+    tpu_strategies = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
+    return isinstance(tf.distribute.get_strategy(), tpu_strategies)
 
 
 def has_only_cpus() -> bool:
@@ -74,7 +88,7 @@ def on_tensorflow_cpu() -> bool:
 
 
 def has_ampere() -> bool:
-    """Or a later GPU, as Triton needs."""
+    """Whether JAX runs on an Ampere or later GPU, which Triton needs."""
     import jax
 
     device = jax.local_devices()[0]
@@ -82,7 +96,7 @@ def has_ampere() -> bool:
 
 
 def barrier(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Makes XLA store these tensors, rather than work them out again for each tap that reads."""
+    """Makes XLA store these tensors, rather than recompute them for each offset that reads."""
     if is_portable():
         return tensors
     if keras.backend.backend() == "jax":
@@ -100,11 +114,7 @@ def apply(statistic: Differentiable, x: Tensor) -> Tensor:
         return statistic.forward(x)[0]
     if keras.backend.backend() == "jax":
         return _for_jax(statistic)(x)
-    import tensorflow as tf
-
-    tpu_strategies = (tf.distribute.TPUStrategy, tf.distribute.experimental.TPUStrategy)
-    on_tpu = isinstance(tf.distribute.get_strategy(), tpu_strategies)
-    return _for_tensorflow(statistic, compile=not on_tpu)(x)
+    return _for_tensorflow(statistic, compile=not _in_tpu_strategy())(x)
 
 
 @functools.cache

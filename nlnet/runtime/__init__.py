@@ -5,6 +5,13 @@ and `start` before importing a module that needs Keras.
 """
 
 from nlnet.runtime.environment import child_environment
-from nlnet.runtime.startup import hold_no_device, own_process, select, start
+from nlnet.runtime.startup import hold_no_device, own_process, prepare_tensorflow, select, start
 
-__all__ = ["child_environment", "hold_no_device", "own_process", "select", "start"]
+__all__ = [
+    "child_environment",
+    "hold_no_device",
+    "own_process",
+    "prepare_tensorflow",
+    "select",
+    "start",
+]

@@ -19,12 +19,6 @@ _TPU_VERSIONS = {
     "0x0076": "7x",
 }
 
-OUT_OF_MEMORY = (
-    "The device ran out of memory. Raise train.accumulate, which keeps the batch and runs it in "
-    "parts, or lower train.batch_size or data.image_size."
-)
-LOST_HOST = "Lost contact with another host. Start all of them again to resume."
-
 
 class Gpu(NamedTuple):
     name: str

@@ -8,24 +8,38 @@ times as long: a batch of one image, and a kernel's gradient on a map that is sm
 import os
 import platform
 
-from nlnet.config import Config
+from nlnet.config import Config, task_info
+from nlnet.runtime import choice, cluster, environment, hardware
 
-FEWEST_IMAGES = 2  # callers that choose it for larger batches fill smaller ones up to this
+FEWEST_IMAGES = 2  # evaluation and prediction pad smaller batches to this
 _KERNEL_SIDE = 3
+_VARIABLE = "TF_ENABLE_ONEDNN_OPTS"
 
 
 def variables(train_config: Config | None) -> dict[str, str]:
     """The setting for training with this config, or with None for evaluation and prediction."""
     if platform.machine() != "x86_64":
         return {}
-    is_faster = True
-    if train_config is not None:
-        train = train_config.train
-        images = train.batch_size // train.accumulate // train_config.runtime.cpu_devices
-        is_faster = images >= FEWEST_IMAGES and _smallest_map(train_config) >= _KERNEL_SIDE
-        if is_faster and "TF_CONFIG" in os.environ:  # A device's share is not known yet.
-            return {}
-    return {"TF_ENABLE_ONEDNN_OPTS": str(int(is_faster))}
+    is_slow = train_config is not None and _is_slow(train_config)
+    return {_VARIABLE: "0" if is_slow else "1"}
+
+
+def warn_if_too_late(train_config: Config) -> None:
+    """For a process in which an earlier call has turned oneDNN on."""
+    is_ours = os.environ.get(_VARIABLE) == "1" and environment.from_user(_VARIABLE) is None
+    if is_ours and _is_slow(train_config) and not (hardware.has_tpu() or hardware.visible_gpus()):
+        choice.warn_once(
+            "An earlier call turned oneDNN on, which trains very slowly on single images or on "
+            "images this small. This run is faster in a new process."
+        )
+
+
+def _is_slow(config: Config) -> bool:
+    train = config.train
+    devices = config.runtime.cpu_devices * cluster.tensorflow_workers()
+    images = train.batch_size // train.accumulate // devices
+    images = min(images, train.micro_batch_size or images)
+    return images < FEWEST_IMAGES or _smallest_map(config) < _KERNEL_SIDE
 
 
 def choose(images_at_once: int, smallest_map: int = _KERNEL_SIDE) -> None:
@@ -44,7 +58,7 @@ def choose_for_run(config: Config, training: bool, batch_size: int | None = None
 
 
 def _smallest_map(config: Config) -> int:
-    if config.task == "segmentation":
+    if task_info(config).target == "mask":
         halvings = config.model.depth - 1
     else:
         halvings = 5 if config.model.stem == "imagenet" else 3

@@ -8,6 +8,8 @@ import tempfile
 import threading
 from collections.abc import Iterator
 
+from nlnet.runtime import environment
+
 _LINES_SHOWN = 30
 # A library that aborts leaves Python no chance to print. This program sees its input close without
 # a word, and copies the file, which it was given as descriptor 1, to the real error stream.
@@ -19,11 +21,17 @@ if not os.read(0, 1):
 _lines: list[str] = []
 
 
+def is_quiet() -> bool:
+    """Setting TF_CPP_MIN_LOG_LEVEL brings the frameworks' own messages back."""
+    return environment.from_user("TF_CPP_MIN_LOG_LEVEL") is None
+
+
 @contextlib.contextmanager
 def captured() -> Iterator[None]:
     """Diverts descriptor 2, which native libraries write to before they read their log level."""
     # The descriptor is the whole process's, so a background thread would hide the program's output.
-    if threading.current_thread() is not threading.main_thread() or not sys.__stderr__:
+    in_background = threading.current_thread() is not threading.main_thread()
+    if in_background or not sys.__stderr__ or not is_quiet():
         yield
         return
     sys.__stderr__.flush()

@@ -25,7 +25,7 @@ def supports_gpu(engine: str, gpu: Gpu) -> bool:
 
     if engine == "jax":
         plugins = [cuda for cuda in CUDA_NEEDS if version(f"jax-cuda{cuda}-plugin")]
-        return _jax_may_use("cuda", "gpu") and any(map(runs, plugins))
+        return jax_may_use("cuda", "gpu") and any(map(runs, plugins))
     if version("tensorflow-cpu") or has_tensorflow_tpu():
         return False
     return runs(12) and bool(version("nvidia-cudnn-cu12") or ctypes.util.find_library("cudnn"))
@@ -34,7 +34,7 @@ def supports_gpu(engine: str, gpu: Gpu) -> bool:
 def supports_tpu(engine: str, tpu_version: str) -> bool:
     libtpu = version("libtpu")
     if engine == "jax":
-        return _jax_may_use("tpu") and bool(libtpu or version("libtpu-nightly"))
+        return jax_may_use("tpu") and bool(libtpu or version("libtpu-nightly"))
     return (
         has_tensorflow_tpu() and tpu_version != "7x" and libtpu[:3] <= _NEWEST_LIBTPU_FOR_TENSORFLOW
     )
@@ -53,6 +53,7 @@ def version(distribution: str) -> tuple[int, ...]:
         return ()
 
 
-def _jax_may_use(*platforms: str) -> bool:
+def jax_may_use(*platforms: str) -> bool:
+    """Whether the user's JAX_PLATFORMS allows one of these."""
     allowed = os.environ.get("JAX_PLATFORMS")
     return not allowed or any(platform in allowed for platform in platforms)

@@ -18,6 +18,7 @@ from nlnet.support.extras import is_installed
 
 # TensorFlow's TPU build otherwise takes the TPU's lock as it is imported.
 _NO_TPU = {"TPU_LOAD_LIBRARY": "0", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": None}
+_QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3"}
 _PJRT_TPUS = ("v5e", "v5p", "v6e")
 
 
@@ -54,34 +55,47 @@ def select(
             choice.require("tensorflow")
         engine = (active or "tensorflow") if needs_tensorflow else choice.choose_engine(settings)
         if active:
+            if active == "tensorflow" and train_config is not None:
+                onednn.warn_if_too_late(train_config)
             return engine
         _process.is_export_only = needs_tensorflow
         environment.restore()
         environment.assign({"KERAS_BACKEND": engine})
-        environment.assign_defaults(onednn.variables(train_config))
+        environment.assign_defaults(onednn.variables(train_config) | _QUIET)
         if engine == "jax" or needs_tensorflow:
             environment.assign(_NO_TPU)
             environment.assign_defaults({"TF_FORCE_GPU_ALLOW_GROWTH": "true"})
+            return engine
+        environment.assign_defaults({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
+        tpu = cluster.tpu_target(settings)
+        # A program's later calls may want the TPU that this one does not.
+        if tpu == cluster.LOCAL or (not tpu and not _process.is_ours and hardware.has_tpu()):
+            prepare_tensorflow()
         else:
-            prepare_tensorflow(cluster.tpu_target(settings))
+            environment.assign(_NO_TPU)
         return engine
 
 
-def prepare_tensorflow(tpu: str | None) -> None:
-    """Sets the variables that TensorFlow reads as it is imported. See `cluster.tpu_target`."""
-    environment.assign_defaults({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-    if tpu != cluster.LOCAL:
-        environment.assign(_NO_TPU)
-    elif hardware.tpu_version() in _PJRT_TPUS and packages.has_tensorflow_tpu():
-        libtpu = importlib.util.find_spec("libtpu")
-        if libtpu and libtpu.origin:
-            library = Path(libtpu.origin).with_name("libtpu.so")
-            environment.assign_defaults(
-                {
-                    "NEXT_PLUGGABLE_DEVICE_USE_C_API": "true",
-                    "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": str(library),
-                }
-            )
+def prepare_tensorflow() -> None:
+    """Sets the variables with which TensorFlow finds this machine's TPU as it is imported.
+
+    `select` does this. A program needs it only if it imports Keras or TensorFlow before that.
+
+    Example:
+        >>> import nlnet.runtime
+        >>> nlnet.runtime.prepare_tensorflow()
+        >>> import keras
+    """
+    # Why the TPU's runtime did not load is logged only at the lowest level.
+    variables = {"TF_CPP_MIN_LOG_LEVEL": "0"}
+    libtpu = importlib.util.find_spec("libtpu")
+    library = environment.from_user("TPU_LIBRARY_PATH")
+    if not library and libtpu and libtpu.origin:
+        library = variables["TPU_LIBRARY_PATH"] = str(Path(libtpu.origin).with_name("libtpu.so"))
+    if library and packages.has_tensorflow_tpu() and hardware.tpu_version() in _PJRT_TPUS:
+        variables["NEXT_PLUGGABLE_DEVICE_USE_C_API"] = "true"
+        variables["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] = library
+    environment.assign_defaults(variables)
 
 
 def start() -> None:
@@ -89,15 +103,13 @@ def start() -> None:
     with _lock:
         if _process.is_started:
             return
-        is_quiet = environment.from_user("TF_CPP_MIN_LOG_LEVEL") is None
-        environment.assign_defaults({"TF_CPP_MIN_LOG_LEVEL": "3"})
         try:
-            with output.captured() if is_quiet else contextlib.nullcontext(), _collector_paused():
+            with output.captured(), _collector_paused():
                 _import_frameworks()
         except Exception as error:
             message = f"The engine did not start: {type(error).__name__}: {error}"
             raise UserError(output.with_startup_output(message)) from error
-        if is_quiet and _process.is_ours:
+        if output.is_quiet() and _process.is_ours:
             for library in ("tensorflow", "absl"):
                 logging.getLogger(library).setLevel(logging.ERROR)
         _process.is_started = True
@@ -111,6 +123,7 @@ def own_process() -> None:
 def hold_no_device() -> None:
     """Leaves the accelerators to child processes that are started with `child_environment()`."""
     environment.assign(_NO_TPU)
+    environment.assign_defaults(_QUIET)
 
 
 def is_export_only() -> bool:

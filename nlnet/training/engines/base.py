@@ -2,16 +2,16 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import keras
 import numpy as np
 
 from nlnet.config import Config
-from nlnet.data.source import Shard, Source, Split
+from nlnet.data.source import EvaluationBatch, Shard, Source, Split
 from nlnet.ops.types import Tensor
-from nlnet.runtime import choice
+from nlnet.runtime import choice, diagnosis
 from nlnet.training.step import Batch, Primitives, State, TrainingStep
 
 
@@ -25,6 +25,9 @@ Trainer = Callable[[np.ndarray], Outcome]
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 """Maps this host's images, a multiple of its devices in number, to logits."""
+
+Scorer = Callable[[Split, int], Iterator[tuple[EvaluationBatch, np.ndarray]]]
+"""Yields this process's batches of a split, of the given size, with the real examples' logits."""
 
 
 class Engine(Primitives):
@@ -43,13 +46,14 @@ class Engine(Primitives):
         return self.devices // self.shard.count
 
     def describe(self) -> str:
+        """The devices, the engine and the precision, such as "8 TPU, tensorflow, bfloat16"."""
         return f"{self.devices} {self.platform}, {self.name}, {self.precision}"
 
     @abc.abstractmethod
     def place(self, state: Mapping[str, np.ndarray]) -> None:
         """Puts a copy of the state on every device, before any trainer or predictor is made.
 
-        A later call must give the same names. Trainers and predictors then use its values.
+        A later call replaces the arrays that it names, also for existing trainers and predictors.
         """
 
     @abc.abstractmethod
@@ -61,6 +65,15 @@ class Engine(Primitives):
 
     @abc.abstractmethod
     def predictor(self, model: keras.Model) -> Predictor: ...
+
+    def scorer(self, model: keras.Model) -> Scorer:
+        predict = self.predictor(model)
+
+        def score(split: Split, batch_size: int) -> Iterator[tuple[EvaluationBatch, np.ndarray]]:
+            for batch in split.evaluation_batches(batch_size, self.shard):
+                yield batch, predict(batch.images)[: len(batch.targets)]
+
+        return score
 
     @abc.abstractmethod
     def averager(
@@ -83,12 +96,17 @@ class Engine(Primitives):
         """Turns the framework's errors that users can act on into UserErrors."""
 
 
-def create_engine(runtime: Config) -> Engine:
-    """Call this before anything else touches a device."""
-    if choice.choose_engine(runtime) == "jax":
+def create_engine(settings: Config) -> Engine:
+    """The engine for `config.runtime`, on the backend that `runtime.start` gave Keras."""
+    engine: Engine
+    if choice.choose_engine(settings) == "jax":
         from nlnet.training.engines.jax_engine import JaxEngine
 
-        return JaxEngine(runtime)
-    from nlnet.training.engines.tf_engine import TensorFlowEngine
+        engine = JaxEngine(settings)
+    else:
+        from nlnet.training.engines.tf_engine import TensorFlowEngine
 
-    return TensorFlowEngine(runtime)
+        engine = TensorFlowEngine(settings)
+    if engine.platform == "CPU":
+        diagnosis.report_unused_gpu(engine.name, settings)
+    return engine

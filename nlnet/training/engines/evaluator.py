@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 
 from nlnet.data.source import Split
-from nlnet.runtime import onednn
 from nlnet.tasks import Task
 from nlnet.training.engines.base import Engine
 
@@ -33,19 +32,18 @@ class Evaluator:
         batch_size: int,
     ) -> None:
         self.engine, self.task, self.class_names = engine, task, class_names
-        self.predict = engine.predictor(model)
+        self.score = engine.scorer(model)
         self.device_batch = -(-batch_size // engine.devices)
 
     def __call__(
         self, split: Split, proceed: Callable[[int], bool] = lambda examples: True
     ) -> Evaluation | None:
-        """None if `proceed`, which hears of each batch, turned false on any host."""
+        """Calls `proceed` with each batch's size, and returns None if that is false on any host."""
         engine, task = self.engine, self.task
-        enough = max(-(-len(split) // engine.devices), onednn.FEWEST_IMAGES)
+        enough = max(-(-len(split) // engine.devices), 1)
         host_batch = min(self.device_batch, enough) * engine.local_devices
         totals, preview, abandoned = task.empty_totals(), None, False
-        for batch in split.evaluation_batches(host_batch, engine.shard):
-            logits = self.predict(batch.images)[: len(batch.targets)]
+        for batch, logits in self.score(split, host_batch):
             task.tally(totals, logits, batch.targets)
             preview = preview or task.preview(batch, logits)
             if abandoned := not proceed(len(batch.targets)):

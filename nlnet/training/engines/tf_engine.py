@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,30 +12,35 @@ import numpy as np
 import tensorflow as tf
 
 from nlnet.config import Config
-from nlnet.data.source import Shard, Source, Split
+from nlnet.data.source import EvaluationBatch, Shard, Source, Split
 from nlnet.errors import UserError
 from nlnet.ops.types import Tensor
 from nlnet.runs.checkpoints import scored_weights
-from nlnet.runtime import hardware
-from nlnet.training.engines.base import Engine, Outcome, Predictor, Trainer
+from nlnet.runtime import cluster, hardware, memory, onednn, packages
+from nlnet.training.engines import tf_memory
+from nlnet.training.engines.base import Engine, Outcome, Predictor, Scorer, Trainer
 from nlnet.training.engines.tf_strategy import create_strategy
 from nlnet.training.step import Batch, State, TrainingStep, infer
+
+_CLIENT = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
 class TensorFlowEngine(Engine):
     name = "tensorflow"
 
-    def __init__(self, runtime: Config) -> None:
-        self.strategy = create_strategy(runtime)
+    def __init__(self, settings: Config) -> None:
+        self.strategy = create_strategy(settings)
         self.devices = self.strategy.num_replicas_in_sync
         own_devices = [tf.DeviceSpec.from_string(d) for d in self.strategy.extended.worker_devices]
         self.platform = own_devices[0].device_type
         self.precision = hardware.choose_precision(
-            runtime.precision, self.platform, _compute_capability()
+            settings.precision, self.platform, _compute_capability()
         )
         # TPUStrategy compiles by itself, and on CPUs oneDNN's convolutions beat XLA's.
-        wants_xla = self.platform == "GPU" if runtime.compile is None else runtime.compile
+        wants_xla = self.platform == "GPU" if settings.compile is None else settings.compile
         self._uses_xla = wants_xla and self.platform != "TPU"
+        if self._uses_xla and packages.has_tensorflow_tpu():
+            raise UserError("TensorFlow's TPU build has no XLA for CPUs. Unset runtime.compile.")
         self._has_remote_hosts = self.platform == "TPU" and own_devices[0].job != "localhost"
         self.shard = Shard()
         if self.devices > len(own_devices):
@@ -45,12 +51,21 @@ class TensorFlowEngine(Engine):
             )
             self.shard = Shard(first_replica // len(own_devices), self.devices // len(own_devices))
         self._variables: dict[str, tf.Variable] = {}
+        self._saved_bytes = 0  # for the backward pass that was traced last
 
     def gradient(self, function: Callable[[Any], tuple[Tensor, Any]], at: Any) -> tuple[Any, Any]:
+        graph = tf.compat.v1.get_default_graph()
+        earlier = len(graph.get_operations())
         with tf.GradientTape() as tape:
             tape.watch(at)
             value, results = function(at)
-        return tape.gradient(value, at, unconnected_gradients="zero"), results
+        forward = set(graph.get_operations()[earlier:])
+        gradients = tape.gradient(value, at, unconnected_gradients="zero")
+        # An embedding's gradient is sparse, which neither the reductions nor the optimisers take.
+        gradients = tf.nest.map_structure(tf.convert_to_tensor, gradients)
+        if not tf.executing_eagerly():
+            self._saved_bytes = tf_memory.saved_activations(forward, tf.nest.flatten(gradients))
+        return gradients, results
 
     def mean_over_devices(self, values: Any) -> Any:
         if self.devices == 1:
@@ -72,8 +87,8 @@ class TensorFlowEngine(Engine):
 
     def place(self, state: Mapping[str, np.ndarray]) -> None:
         if self._variables:
-            for name, variable in self._variables.items():
-                variable.assign(state[name])
+            for name, value in state.items():
+                self._variables[name].assign(value)
             return
         # Every replica works out the same update and writes its own copy: nothing to aggregate.
         with self.strategy.scope():
@@ -102,7 +117,9 @@ class TensorFlowEngine(Engine):
 
         def replica_step(batch: Batch, rate: Tensor) -> Tensor:
             state, loss = step(_read(self._variables), batch, rate)
-            writes = [self._variables[k].assign(v, read_value=False) for k, v in state.items()]
+            # No write starts before all values exist, so a failed step leaves the state whole.
+            with tf.control_dependencies([tf.group(loss, *state.values())]):
+                writes = [self._variables[k].assign(v, read_value=False) for k, v in state.items()]
             with tf.control_dependencies(writes):  # so that the loss marks the step's end
                 return tf.identity(loss)
 
@@ -122,21 +139,68 @@ class TensorFlowEngine(Engine):
             start = (0, 0.0, tf.constant(0, tf.float64), _time_of(rates))
             return tf.while_loop(lambda index, *_: index < tf.size(rates), add_step, start)[1:3]
 
+        if self.platform == "CPU":
+            take_steps.get_concrete_function()
+            batch_bytes = sum(map(tf_memory.size, tf.nest.flatten(batches.element_spec, True)))
+            # XLA may fuse saved tensors away, and reports a failed allocation by itself.
+            memory.require(batch_bytes + (0 if self._uses_xla else self._saved_bytes))
         return lambda rates: Outcome(*map(float, take_steps(rates)))
 
     def predictor(self, model: keras.Model) -> Predictor:
-        forward = self.compiled(functools.partial(infer, model))
-        weights = scored_weights(self._variables)
+        forward = self._forward(model)
+        fewest = onednn.FEWEST_IMAGES * self.local_devices if self.platform == "CPU" else 0
 
         @tf.function(autograph=False)
         def run(images: Any) -> Any:
-            logits = self.strategy.run(lambda x: forward(_read(weights), x), (images,))
+            logits = self.strategy.run(forward, (images,))
+            if self.platform == "CPU":
+                memory.require(tf_memory.largest_convolution(tf.compat.v1.get_default_graph()))
             return self.strategy.experimental_local_results(logits)
 
         def predict(images: np.ndarray) -> np.ndarray:
-            return np.concatenate(run(self._distribute(np.split(images, self.local_devices))))
+            count = len(images)
+            if count < fewest:
+                images = np.resize(images, (fewest, *images.shape[1:]))
+            parts = self._distribute(np.split(images, self.local_devices))
+            return np.concatenate(run(parts))[:count]
 
         return predict
+
+    def scorer(self, model: keras.Model) -> Scorer:
+        """On a TPU slice, each host reads its own share, and only logits and labels come back."""
+        if not self._has_remote_hosts:
+            return super().scorer(model)
+        forward, predict = self._forward(model), self.predictor(model)
+        devices = map(tf.DeviceSpec.from_string, self.strategy.extended.worker_devices)
+        hosts = len({device.task for device in devices})
+
+        @tf.function(autograph=False)
+        def run(batches: Any) -> list[Tensor]:
+            results = self.strategy.run(
+                lambda batch: (forward(batch["image"]), tf.identity(batch["label"])),
+                (next(batches),),
+            )
+            local_results = self.strategy.experimental_local_results
+            return [tf.concat(local_results(each), 0) for each in results]
+
+        def score(split: Split, batch_size: int) -> Iterator[tuple[EvaluationBatch, np.ndarray]]:
+            host_batch = batch_size // hosts
+            with tf.device(_CLIENT):
+                is_distributed = split.evaluation_dataset(host_batch, Shard(0, hosts)) is not None
+            if not is_distributed:
+                for batch in _on_client(split.evaluation_batches(batch_size, self.shard)):
+                    yield batch, predict(batch.images)[: len(batch.targets)]
+                return
+            batches = self._distribute_dataset(
+                functools.partial(split.evaluation_dataset, host_batch)
+            )
+            # The data sets go on with padding, so no host meets an end before the others.
+            for _ in range(math.ceil(math.ceil(len(split) / hosts) / host_batch)):
+                logits, labels = (each.numpy() for each in run(batches))
+                is_real = labels >= 0
+                yield EvaluationBatch(np.empty(0), list(labels[is_real])), logits[is_real]
+
+        return score
 
     def averager(
         self, function: Callable[[State, Batch], Tensor], split: Split, batches: int
@@ -165,15 +229,25 @@ class TensorFlowEngine(Engine):
     def explained_errors(self) -> Iterator[None]:
         try:
             yield
-        except tf.errors.ResourceExhaustedError as error:
-            raise UserError(hardware.OUT_OF_MEMORY) from error
+        except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+            raise UserError(memory.OUT_OF_MEMORY) from error
         except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError) as e:
-            raise UserError(f"{hardware.LOST_HOST} ({e.message[:200]})") from e
+            raise UserError(f"{cluster.LOST_HOST} ({e.message[:200]})") from e
 
-    def _batches(self, split: Split, first_step: int) -> Iterator[Any]:
+    def _forward(self, model: keras.Model) -> Callable[[Tensor], Tensor]:
+        forward = self.compiled(functools.partial(infer, model))
+        weights = scored_weights(self._variables)
+        return lambda images: forward(_read(weights), images)
+
+    def _batches(self, split: Split, first_step: int) -> Any:
+        return self._distribute_dataset(functools.partial(split.training_dataset, first_step))
+
+    def _distribute_dataset(self, dataset_of: Callable[[Shard], tf.data.Dataset]) -> Any:
+        """An iterator that deals each host's batches out to that host's devices."""
+
         def host_dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
             shard = Shard(context.input_pipeline_id, context.num_input_pipelines)
-            dataset = split.training_dataset(first_step, shard)
+            dataset = dataset_of(shard)
             if shard.count == self.devices:
                 return dataset
             size = dataset.element_spec["image"].shape[0] * shard.count // self.devices
@@ -193,6 +267,16 @@ class TensorFlowEngine(Engine):
 
 def _read(variables: Mapping[str, tf.Variable]) -> dict[str, Tensor]:
     return {name: variable.read_value() for name, variable in variables.items()}
+
+
+def _on_client(batches: Iterator[EvaluationBatch]) -> Iterator[EvaluationBatch]:
+    """Once connected to a slice, TensorFlow would read on its first host and send the images here."""
+    while True:
+        with tf.device(_CLIENT):
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield batch
 
 
 def _time_of(tensor: Tensor) -> Tensor:
