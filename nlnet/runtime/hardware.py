@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-PCI_DEVICES = Path("/sys/bus/pci/devices")
+PCI_DEVICES, NVIDIA_SMI = Path("/sys/bus/pci/devices"), "nvidia-smi"
 _GOOGLE, _NVIDIA, _DISPLAY_CLASS = "0x1ae0", "0x10de", "0x03"
 # Google's network cards and disks have the same vendor id.
 _TPU_VERSIONS = {
@@ -71,7 +71,7 @@ def _ask_driver() -> dict[str, Gpu]:
     query = "--query-gpu=uuid,name,compute_cap,driver_version"
     try:
         table = subprocess.check_output(
-            ["nvidia-smi", query, "--format=csv,noheader"],
+            [NVIDIA_SMI, query, "--format=csv,noheader"],
             stderr=subprocess.DEVNULL,
             text=True,
             timeout=30,

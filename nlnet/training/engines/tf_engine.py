@@ -270,7 +270,7 @@ def _read(variables: Mapping[str, tf.Variable]) -> dict[str, Tensor]:
 
 
 def _on_client(batches: Iterator[EvaluationBatch]) -> Iterator[EvaluationBatch]:
-    """Once connected to a slice, TensorFlow would read on its first host and send the images here."""
+    """By default, TensorFlow would read on the slice's first host and send the images here."""
     while True:
         with tf.device(_CLIENT):
             batch = next(batches, None)
