@@ -49,9 +49,10 @@ def test_tensorflow_is_shown_the_tpus_runtime(machine, libtpu, version, is_plugi
 def test_an_idle_tensorflow_leaves_the_tpu_to_others(machine, libtpu, set_up):
     machine.add_tpu("v5e")
     os.environ[PLUGIN] = libtpu
+    before = dict(os.environ)
     set_up(machine)
     assert (os.environ["TPU_LOAD_LIBRARY"], os.environ.get(PLUGIN)) == ("0", None)
-    assert runtime.child_environment() == {PLUGIN: libtpu}
+    assert runtime.child_environment() == before
 
 
 @pytest.mark.parametrize(("engine", "hidden"), [("jax", 1), ("tensorflow", 0)])

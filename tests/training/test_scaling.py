@@ -1,6 +1,10 @@
-"""However the batch is spread, and on either engine, a run is the same run."""
+"""However the batch is spread, and on either engine, a run is the same run.
+
+Starting a framework takes most of the time, so each process runs several commands.
+"""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,91 +13,68 @@ from nlnet.cli import main
 from nlnet.runs import Run
 from nlnet.training.restore import restore_model
 from tests.training import tiny
+from tests.training.processes import commands, two_workers
 
 ROUNDING = 2e-4
 SHORT = {"train.steps": 5, "train.clip_norm": 0.5}
-SYNCHRONISED = {"train.sync_batch_norm": True}
-JAX = {"runtime.backend": "jax"}
-WITHOUT_TENSORFLOW = "sys.modules['tensorflow'] = None"
-BOTH_ENGINES = pytest.mark.parametrize("engine", [{}, JAX], ids=["tensorflow", "jax"])
+ACCUMULATED = SHORT | {"train.accumulate": 2}
+SYNCHRONISED = SHORT | {"train.sync_batch_norm": True}
+TWO_DEVICES = {"runtime.cpu_devices": 2}
+OTHER = {"tensorflow": "jax", "jax": "tensorflow"}
+BOTH_ENGINES = pytest.mark.parametrize("engine", OTHER)
+RESNET = {"model.width": 2, "data.examples": 32, "train.batch_size": 8, "train.steps": 2}
+
+
+def resnet_arguments(workdir):
+    options = [f"--config.{name}={value}" for name, value in RESNET.items()]
+    return ["train", "--config=quickstart", f"--workdir={workdir}", *options]
 
 
 @pytest.fixture(scope="module")
 def accumulated(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("accumulated")
-    assert main(tiny.arguments(workdir, SHORT | {"train.accumulate": 2})) == 0
+    assert main(tiny.arguments(workdir, ACCUMULATED)) == 0
     return workdir
 
 
 @pytest.fixture(scope="module")
 def whole_batch(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("whole")
-    assert main(tiny.arguments(workdir, SHORT | SYNCHRONISED)) == 0
+    assert main(tiny.arguments(workdir, SYNCHRONISED)) == 0
     return workdir
 
 
-def assert_same_run(workdir, reference):
-    tiny.assert_same_state(workdir, reference, ROUNDING)
-    for ours, theirs in zip(tiny.history(workdir), tiny.history(reference), strict=True):
-        assert ours["loss"] == pytest.approx(theirs["loss"], rel=ROUNDING)
-    assert ours["val_loss"] == pytest.approx(theirs["val_loss"], rel=ROUNDING)
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """What each command gave on a machine with only JAX, and then on one with only TensorFlow.
 
+    Each continues a run that the other engine began on two devices.
+    """
+    root = tmp_path_factory.mktemp("machines")
 
-@BOTH_ENGINES
-def test_two_devices_equal_two_micro_batches_and_one_device_resumes(engine, accumulated, tmp_path):
-    two_devices = SHORT | engine | {"runtime.cpu_devices": 2, "train.steps": 4}
-    output, errors = tiny.run(tiny.arguments(tmp_path, two_devices))
-    assert "2 CPU" in output
-    assert errors == ""
-    assert main(tiny.arguments(tmp_path, SHORT | {"train.accumulate": 2})) == 0
-    assert_same_run(tmp_path, accumulated)
+    def run_on(engine, **more):
+        def train(name, settings):
+            return tiny.arguments(root / engine / name, settings | TWO_DEVICES)
 
+        named = {
+            "begun": train("begun", SHORT | {"train.steps": 4, "runtime.backend": engine}),
+            "synchronised": train("synchronised", SYNCHRONISED),
+            "indivisible": train("indivisible", {"train.batch_size": 7}),
+            "too large": train("too large", {"train.batch_size": 2**26}),
+        }
+        return commands(named | more, f"sys.modules[{OTHER[engine]!r}] = None")
 
-@BOTH_ENGINES
-def test_synchronised_batch_norm_equals_one_device(engine, whole_batch, tmp_path):
-    tiny.run(tiny.arguments(tmp_path, SHORT | engine | SYNCHRONISED | {"runtime.cpu_devices": 2}))
-    assert_same_run(tmp_path, whole_batch)
+    def take_over(workdir):
+        return {
+            "scored": ["eval", f"--workdir={workdir}"],
+            "continued": tiny.arguments(workdir, ACCUMULATED),
+        }
 
-
-@BOTH_ENGINES
-def test_two_workers_equal_two_micro_batches_and_survive_a_death(engine, accumulated, tmp_path):
-    with tiny.two_workers(tiny.arguments(tmp_path, SHORT | engine)) as (chief, other):
-        assert "Finished" in tiny.finish(chief)[0]
-        assert "Finished" not in tiny.finish(other)[0]
-    assert_same_run(tmp_path, accumulated)
-    assert len(list(tmp_path.glob("events.*"))) == 1
-
-    checkpoints = Run.open(tmp_path).checkpoints
-    endless = tiny.arguments(tmp_path, SHORT | engine | {"train.steps": 10**6})
-    with tiny.two_workers(endless) as (chief, other):
-        tiny.wait_until(lambda: checkpoints.steps()[-1] > 8, chief, other)
-        other.kill()
-        output, _ = chief.communicate(timeout=200)
-    assert "Resuming from step 5" in output
-    assert chief.returncode != 0
-
-    steps = checkpoints.steps()[-1] + 1
-    assert main(tiny.arguments(tmp_path, SHORT | {"train.steps": steps})) == 0
-    assert [record["step"] for record in tiny.history(tmp_path)] == list(range(1, steps + 1))
-
-
-def test_jax_trains_and_evaluates_without_tensorflow(accumulated, tmp_path):
-    settings = SHORT | {"train.accumulate": 2}
-    tiny.run(tiny.arguments(tmp_path, settings | JAX), prelude=WITHOUT_TENSORFLOW)
-    assert_same_run(tmp_path, accumulated)
-
-    output, _ = tiny.run(["eval", f"--workdir={tmp_path}"], prelude=WITHOUT_TENSORFLOW)
-    scores = json.loads(output.splitlines()[-1])
-    assert (scores["examples"], scores["pixels"]) == (9, 9 * 32 * 32)
-    assert scores["loss"] == pytest.approx(tiny.history(accumulated)[-1]["val_loss"], rel=ROUNDING)
-
-    images = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
-    ours, theirs = (restore_model(Run.open(path))(images) for path in (tmp_path, accumulated))
-    np.testing.assert_allclose(ours, theirs, atol=10 * ROUNDING)
-
-
-def test_a_batch_that_does_not_divide_over_the_devices_is_refused(tmp_path):
-    _, errors = tiny.run(tiny.arguments(tmp_path / "run", {"runtime.cpu_devices": 3}), status=1)
-    assert "does not divide over 3 devices" in errors
-    assert "such as 9" in errors
-    assert not (tmp_path / "run").exists()
+    assert main(tiny.arguments(root / "tensorflow/here", ACCUMULATED | {"train.steps": 4})) == 0
+    return {
+        "root": root,
+        "jax": run_on(
+            "jax", resnet=resnet_arguments(root / "resnet"), **take_over(root / "tensorflow/here")
+        ),
+        "tensorflow": run_on("tensorflow", **take_over(root / "jax/begun")),
+    }

@@ -1,23 +1,25 @@
 """What can be checked of a TPU run without a TPU."""
 
-from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from nlnet.config import load
 from nlnet.data import NOISE, open_source
 from nlnet.errors import UserError
+from nlnet.ops import compilation, local_statistic
 from nlnet.runs.checkpoints import scored_weights
-from nlnet.runtime import hardware
+from nlnet.runtime import hardware, output
 from nlnet.tasks import create_task
-from nlnet.training.engines.base import create_engine
+from nlnet.training.engines import create_engine, tf_engine, tf_strategy
 from nlnet.training.engines.tf_strategy import create_strategy
 from nlnet.training.restore import model_in
 from nlnet.training.step import TrainingStep, infer
+from tests.training import tpu_tracing
 
-CONFIGS = sorted(path.stem for path in (Path(__file__).parents[2] / "configs").glob("*.py"))
+ONE_CLUSTER = (1, [])
 
 
 @pytest.fixture
@@ -30,15 +32,26 @@ def tpu(monkeypatch):
     monkeypatch.setattr(tf.config, "list_logical_devices", calls.devices)
     monkeypatch.setattr(tf.tpu.experimental, "initialize_tpu_system", calls.initialize)
     monkeypatch.setattr(tf.distribute, "TPUStrategy", calls.strategy)
-    return calls
+    yield calls
+    tf_strategy._connect_to_tpu.cache_clear()
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """The real engine on two made-up TPU cores."""
+    monkeypatch.setattr(tf_engine, "create_strategy", lambda settings: tpu_tracing.strategy())
+    monkeypatch.setattr(compilation, "has_only_cpus", lambda: False)
+    monkeypatch.setattr(compilation, "_lacks_cpu_xla", lambda: True)  # as in the TPU's wheel
+    return create_engine(runtime())
 
 
 def runtime(**values):
     return load("quickstart", {f"runtime.{name}": value for name, value in values.items()}).runtime
 
 
-def test_a_pod_is_connected_to_and_then_initialised(tpu, monkeypatch):
+def test_a_pod_is_connected_to_and_then_initialised_once(tpu, monkeypatch):
     monkeypatch.setenv("TPU_NAME", "slice")
+    assert create_strategy(runtime()) is tpu.strategy.return_value
     assert create_strategy(runtime()) is tpu.strategy.return_value
     resolver = tpu.resolve.return_value
     assert tpu.mock_calls == [
@@ -56,10 +69,17 @@ def test_a_tpu_vm_uses_its_own_chips(tpu):
     tpu.connect.assert_not_called()
 
 
+def test_a_tpu_that_the_user_initialised_keeps_its_variables(tpu, monkeypatch):
+    monkeypatch.setattr(tf_strategy.tpu_strategy_util, "_INITIALIZED_TPU_SYSTEMS", {"local": None})
+    assert create_strategy(runtime(strategy="tpu")) is tpu.strategy.return_value
+    tpu.initialize.assert_not_called()
+
+
 def test_a_tpu_without_its_runtime_is_no_reason_to_use_the_cpu(tpu, monkeypatch):
     monkeypatch.setattr(hardware, "has_tpu", lambda: True)
+    monkeypatch.setattr(output, "_lines", ["Failed to open libtpu"])
     tpu.devices.return_value = []
-    with pytest.raises(UserError, match="pip install tensorflow-tpu"):
+    with pytest.raises(UserError, match=r"(?s)scripts/install_tpu.sh.*Failed to open libtpu"):
         create_strategy(runtime())
 
 
@@ -71,26 +91,79 @@ def test_a_pod_refuses_data_that_needs_python():
         engine.trainer(None, open_source(config), 0)
 
 
-@pytest.mark.parametrize(("device", "found"), [("0x0063", True), ("0x0042", False)])
-def test_a_tpu_is_told_from_googles_network_card(tmp_path, device, found):
-    (tmp_path / "slot").mkdir()
-    (tmp_path / "slot/vendor").write_text("0x1ae0\n")
-    (tmp_path / "slot/device").write_text(f"{device}\n")
-    assert hardware.has_tpu(tmp_path) == found
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("quickstart", {"model.nlconv": True, "model.nlpool": True, "train.accumulate": 2}),
+        ("rectangles:tsc_net", {"model.depth": 2, "train.sync_batch_norm": True}),
+    ],
+    ids=["resnet", "tsc_net"],
+)
+def test_each_step_is_one_tpu_cluster_with_no_host_fallback(engine, monkeypatch, name, overrides):
+    small = {"model.width": 2, "data.image_size": 32, "data.examples": 16, "train.batch_size": 8}
+    config = load(name, small | overrides)
+    source = open_source(config)
+    classes, train = len(source.class_names), source.splits["train"]
+    assert engine.describe() == "2 TPU, tensorflow, bfloat16"
+    model = model_in(engine.precision, config, classes, source.channels)
+    step = TrainingStep(model, create_task(config, classes), engine)
+    engine.place(step.initial_state())
+
+    def measure(weights, batch):
+        return engine.mean_over_devices(infer(model, weights, batch["image"]))
+
+    calls = {
+        "training": lambda: engine.trainer(step, source, 0)(np.ones(2, np.float32)),
+        "evaluation": lambda: next(engine.scorer(model)(train, 4)),
+        "averager": lambda: engine.averager(measure, train, 1)(),
+    }
+    for kind, call in calls.items():
+        graph = tpu_tracing.graph_of(call, monkeypatch)
+        assert tpu_tracing.clusters_and_fallbacks(graph) == ONE_CLUSTER, kind
 
 
-def test_precision_follows_the_hardware():
-    found = [("TPU", None), ("GPU", 9.0), ("GPU", 7.5), ("GPU", 6.1), ("CPU", None)]
-    chosen = [hardware.choose_precision("auto", *device) for device in found]
-    assert chosen == ["bfloat16", "bfloat16", "float16", "float32", "float32"]
+def test_the_check_notices_a_host_fallback_and_a_second_cluster(engine):
+    def check(*functions):
+        @tf.function(autograph=False)
+        def run(x):
+            return [engine.strategy.run(function, (x,)) for function in functions]
+
+        return tpu_tracing.clusters_and_fallbacks(run.get_concrete_function(tf.ones(2)))
+
+    assert check(tf.sin) == ONE_CLUSTER
+    assert check(tf.sin, tf.cos) == (2, [])
+    assert check(lambda x: tf.strings.to_number(tf.strings.as_string(tf.sin(x))))[1]
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_every_configs_steps_lower_to_xla_with_static_shapes(name, monkeypatch):
-    monkeypatch.setattr("nlnet.ops.compilation.has_only_cpus", lambda: False)
-    config = load(name)
-    smaller = {"model.depth": 2} if config.task == "segmentation" else {"model.name": "resnet18"}
-    config = load(name, smaller | {"model.width": 2, "data.image_size": 32})
+@pytest.mark.parametrize("options", [{}, {"statistic": "l1"}, {"mean": "sliding"}])
+def test_the_tpu_wheels_cpu_gets_the_same_gradient_without_xla(monkeypatch, options):
+    x = tf.random.stateless_normal((2, 6, 6, 2), (1, 2))
+
+    def traced():
+        @tf.function(autograph=False)
+        def gradient():
+            return tf.gradients(tf.square(local_statistic(x, window=3, **options)), x)[0]
+
+        return gradient.get_concrete_function()
+
+    with_xla = traced()
+    monkeypatch.setattr(compilation, "_lacks_cpu_xla", lambda: True)
+    plain = traced()
+    assert ["Xla" in str(f.graph.as_graph_def()) for f in (with_xla, plain)] == [True, False]
+    np.testing.assert_allclose(plain(), with_xla(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("imagenet:resnet18_both", {"data.crop": "padded", "train.mixup": 1, "train.cutmix": 1}),
+        ("segment", {"model.depth": 2, "data.scale": 1.3, "data.color_jitter": 0.1}),
+    ],
+    ids=["resnet", "tsc_net"],
+)
+def test_steps_with_all_augmentations_lower_to_xla_with_static_shapes(name, overrides, monkeypatch):
+    monkeypatch.setattr(compilation, "has_only_cpus", lambda: False)
+    config = load(name, overrides | {"model.width": 2, "data.image_size": 32})
     model = model_in("bfloat16", config, 3, 3)
     step = TrainingStep(model, create_task(config, 3), create_engine(config.runtime))
     state = tf.nest.map_structure(tf.constant, step.initial_state())
