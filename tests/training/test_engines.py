@@ -78,7 +78,11 @@ def test_a_failed_step_leaves_the_state_of_the_last_whole_one(step):
 
 def test_a_lone_image_is_predicted_off_the_main_thread_with_the_weights_placed_last(step):
     predict = step.primitives.predictor(step.model)
-    bias = next(name for name in step.initial_state() if "model/" in name and "dense" in name and "bias" in name)
+    bias = next(
+        name
+        for name in step.initial_state()
+        if "model/" in name and "dense" in name and "bias" in name
+    )
     step.primitives.place({bias: np.full(2, 5, np.float32)})
     with ThreadPoolExecutor() as pool:
         logits = pool.submit(predict, IMAGES[:1]).result()

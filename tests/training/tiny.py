@@ -68,7 +68,7 @@ def run(argv, env=None, prelude="", status=0):
 
 
 @contextlib.contextmanager
-def two_workers(argv):
+def two_workers(argv, prelude=""):
     """Two processes on loopback, with either engine's variables."""
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]
@@ -82,7 +82,10 @@ def two_workers(argv):
             "JAX_PROCESS_ID": str(index),
         }
 
-    with process(argv, variables(0)) as chief, process(argv, variables(1)) as other:
+    with (
+        process(argv, variables(0), prelude) as chief,
+        process(argv, variables(1), prelude) as other,
+    ):
         yield chief, other
 
 

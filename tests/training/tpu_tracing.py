@@ -55,5 +55,7 @@ def clusters_and_fallbacks(function):
     module = module.replace("attributes {", f"attributes {{tf.devices = [{devices}], ", 1)
     module = re.sub(r"func.func @__inference_\w+", "func.func @main", module, count=1)
     module = tf.mlir.experimental.run_pass_pipeline(module, "tf-replicated-clustering-bridge-v2")
-    fallbacks = re.findall(r"_xla_outside_compilation|_XlaHostComputeMlir|_XlaRecvAtHost\w*", module)
+    fallbacks = re.findall(
+        r"_xla_outside_compilation|_XlaHostComputeMlir|_XlaRecvAtHost\w*", module
+    )
     return module.count('"tf_device.cluster_func"'), fallbacks
