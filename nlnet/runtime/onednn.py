@@ -20,6 +20,8 @@ def variables(train_config: Config | None) -> dict[str, str]:
     """The setting for training with this config, or with None for evaluation and prediction."""
     if platform.machine() != "x86_64":
         return {}
+    if train_config is not None and train_config.model.file:
+        return {}  # The sizes of a user's network are not known yet, so TensorFlow decides.
     is_slow = train_config is not None and _is_slow(train_config)
     return {_VARIABLE: "0" if is_slow else "1"}
 

@@ -132,8 +132,9 @@ def test_the_check_notices_a_host_fallback_and_a_second_cluster(engine):
 
     assert check(tf.sin) == ONE_CLUSTER
     assert check(tf.sin, tf.cos) == (2, [])
-    # TensorFlow moves an operation that XLA lacks to the host without a word.
-    assert check(lambda x: tf.image.resize(tf.reshape(x, (1, 2, 1, 1)), (3, 3), "area"))[1]
+    assert check(lambda x: tf.compat.v1.tpu.outside_compilation(tf.sin, x))[1]
+    with pytest.raises(tf.errors.OpError, match="isn't compilable for TPU"):
+        check(lambda x: tf.image.resize(tf.reshape(x, (1, 2, 1, 1)), (3, 3), "area"))
 
 
 @pytest.mark.parametrize("options", [{}, {"statistic": "l1"}, {"mean": "sliding"}])

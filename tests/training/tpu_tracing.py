@@ -18,7 +18,7 @@ class Resolver(tf.distribute.cluster_resolver.SimpleClusterResolver):
 
 
 def strategy():
-    """Soft device placement, which is on by default, puts its variables on the CPU."""
+    """Eager mode's soft device placement puts its variables on the CPU."""
     result = tf.distribute.TPUStrategy(Resolver(tf.train.ClusterSpec({})))
     result._enable_packed_variable_in_eager_mode = False
     result.extended._device_input_worker_devices = result.extended._host_input_worker_devices
@@ -55,7 +55,6 @@ def clusters_and_fallbacks(function):
     module = module.replace("attributes {", f"attributes {{tf.devices = [{devices}], ", 1)
     module = re.sub(r"func.func @__inference_\w+", "func.func @main", module, count=1)
     module = tf.mlir.experimental.run_pass_pipeline(module, "tf-replicated-clustering-bridge-v2")
-    fallbacks = re.findall(
-        r"_xla_outside_compilation|_XlaHostComputeMlir|_XlaRecvAtHost\w*", module
-    )
+    # Host operations at a cluster's start or end lose their mark, and keep only the host's device.
+    fallbacks = re.findall(r"_xla_outside_compilation|_XlaHostCompute|TPU_REPLICATED_HOST", module)
     return module.count('"tf_device.cluster_func"'), fallbacks
