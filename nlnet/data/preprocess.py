@@ -90,9 +90,8 @@ class Preprocess:
         # Pillow would take a second or fourth channel for transparency.
         parts = [crop] if crop.shape[-1] == 3 else np.moveaxis(crop, -1, 0)
         bilinear = Image.Resampling.BILINEAR
-        return np.dstack(
-            [Image.fromarray(part).resize(self.size[::-1], bilinear) for part in parts]
-        )
+        resized = (Image.fromarray(part).resize(self.size[::-1], bilinear) for part in parts)
+        return np.dstack([np.asarray(part) for part in resized])
 
     def resize_training_tensor(self, crop: Any) -> Any:
         """Resizes a uint8 tensor that is already cut to `training_box`, by the fastest route."""
@@ -175,13 +174,15 @@ def resize_taps(old: Any, new: int, xp: Any = np) -> tuple[Any, Any]:
 
     The order of the float32 operations is that of TensorFlow's kernel, so the bits are too.
     """
-    cast, arange = (np.asarray, np.arange) if xp is np else (xp.cast, xp.range)
+    cast: Any = np.asarray if xp is np else xp.cast
+    arange: Any = np.arange if xp is np else xp.range
     old = cast(old, "float32")
     step = 1 / (new / old)
     radius = xp.maximum(step, 1.0)
     centers = (np.arange(new, dtype=np.float32)[:, None] + 0.5) * step
-    first = -xp.floor(0.5 - (centers - radius))
-    positions = first + cast(arange(cast(2 * radius + 1.001, "int32")), "float32")
+    first = -xp.floor(0.5 - (centers - radius))  # rounds up
+    taps = cast(2 * radius + 1.001, "int32")  # with a margin for the radius's rounding
+    positions = first + cast(arange(taps), "float32")
     indices = xp.minimum(xp.maximum(positions, 0.0), old - 1)
     weights = xp.maximum(1 - xp.abs((positions + 0.5 - centers) * (1 / radius)), 0.0)
     weights *= cast(indices == positions, "float32")

@@ -2,6 +2,7 @@ import os
 import socket
 import struct
 
+import nibabel
 import numpy as np
 import pytest
 import tifffile
@@ -15,8 +16,9 @@ from nlnet.data.decoding.images import (
     read_stored,
 )
 from nlnet.data.decoding.inspection import inspect
-from nlnet.data.decoding.volumes import read_shape
+from nlnet.data.decoding.volumes import read_shape, read_volume
 from nlnet.errors import UserError
+from tests import buckets
 from tests.data.helpers import encoded, noise, photo, png, turned, write
 
 PHOTO = photo()
@@ -162,6 +164,14 @@ def test_an_image_in_memory_gives_the_pixels_of_its_file_and_is_left_alone(tmp_p
         for _ in range(2):
             np.testing.assert_array_equal(from_pillow(image, 3, "a"), PHOTO)
         assert image.size == (24, 32)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a.nii", "Nifti1Image"), ("a.nii.gz", "Nifti2Image")])
+def test_a_volume_in_a_bucket_is_read_like_a_local_one(name, kind, tmp_path, monkeypatch):
+    nibabel.save(getattr(nibabel, kind)(noise(4, 5, channels=6), np.eye(4)), tmp_path / name)
+    buckets.mount(monkeypatch, "fsspec")
+    slices, _ = read_volume(f"{buckets.PREFIX}{tmp_path / name}")
+    np.testing.assert_array_equal(slices, read_volume(tmp_path / name)[0])
 
 
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):

@@ -83,7 +83,7 @@ def decode_mask(content: tf.Tensor) -> tf.Tensor:
         pixels = tf.strings.reduce_join(select(chunks, tf.strings.substr(chunks, 4, 4) == b"IDAT"))
         palette = _png_chunk(b"PLTE", bytes(value for value in range(256) for _ in "rgb"))
         header = tf.strings.substr(content, 0, _PNG_HEADER_BYTES)
-        return values_of(header + palette + pixels + _png_chunk(b"IEND", b""), 1, bits=8)
+        return values_of(header + palette + pixels + _png_chunk(b"IEND", b""), 3, bits=8)[..., :1]
 
     def from_channels() -> tf.Tensor:
         red, green, blue, alpha = tf.unstack(values_of(content, 4), 4, -1)
