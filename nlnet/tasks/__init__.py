@@ -1,13 +1,18 @@
-"""What differs between classification and segmentation: augmentation, loss and scores."""
+"""All that differs by task: augmentation, loss, scores, and the form of a prediction."""
 
 from nlnet.config import Config
 from nlnet.tasks.classification import Classification
 from nlnet.tasks.segmentation import Segmentation
 from nlnet.tasks.task import Task
 
-__all__ = ["Task", "create_task"]
+__all__ = ["Task", "create_task", "usual_classes"]
+
+_TASKS: dict[str, type[Task]] = {"classification": Classification, "segmentation": Segmentation}
 
 
 def create_task(config: Config, num_classes: int) -> Task:
-    task = Classification if config.task == "classification" else Segmentation
-    return task(config, num_classes)
+    return _TASKS[config.task](config, num_classes)
+
+
+def usual_classes(config: Config) -> int:
+    return _TASKS[config.task].usual_classes

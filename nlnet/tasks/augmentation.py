@@ -35,8 +35,10 @@ def zoom(images: Tensor, masks: Tensor, noise: Tensor, limit: float) -> tuple[Te
     positions = start + (_pixels(size) + 0.5) * stride - 0.5
     nearest = _nearest(positions)
     inside = ops.sum(nearest, axis=-1, keepdims=True)
-    distance = ops.abs(ops.clip(positions, 0, size - 1)[..., None] - _pixels(size))
-    images = _sample(images, ops.relu(1 - distance) * inside)
+    # The preprocessing's filter: a triangle that widens when shrinking, which antialiases.
+    distance = ops.abs(positions[..., None] - _pixels(size))
+    weights = ops.relu(1 - distance / ops.maximum(stride, 1)[..., None]) * inside
+    images = _sample(images, weights / ops.maximum(ops.sum(weights, -1, keepdims=True), 1e-12))
     # Offset, so that the zeros outside the mask come back as IGNORED.
     masks = _sample(ops.cast(masks - IGNORED, "float32")[..., None], nearest)
     return images, ops.cast(ops.round(masks[..., 0]), "int32") + IGNORED

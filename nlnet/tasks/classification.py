@@ -8,6 +8,7 @@ from keras import ops
 
 from nlnet.ops.types import Tensor
 from nlnet.tasks import augmentation
+from nlnet.tasks.streams import uniform
 from nlnet.tasks.task import Task, Totals, cross_entropy, shares_by_name
 
 # With more classes than this, neighbouring ids share a cell of the confusion matrix.
@@ -15,19 +16,24 @@ _CONFUSION_SIDE = 1000
 
 
 class Classification(Task):
-    score_name = "top1"
+    usual_classes = 1000  # ImageNet's
+
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        return (self.num_classes,)
 
     def augment(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         data, train = self.config.data, self.config.train
         images, noise = batch["image"], batch["noise"]
         labels = ops.one_hot(batch["label"], self.num_classes, dtype="float32")
         if data.flip:
-            images = augmentation.flip(images, noise)
+            images = augmentation.flip(images, uniform(noise, "flip", 1))
         if data.crop == "padded":
-            images = augmentation.padded_crop(images, noise[:, 1:], data.crop_padding)
+            shifts = uniform(noise, "padded_crop", 2)
+            images = augmentation.padded_crop(images, shifts, data.crop_padding)
         if train.mixup or train.cutmix:
             images, labels = augmentation.mix(
-                images, labels, noise[:, 3:], train.mixup, train.cutmix
+                images, labels, uniform(noise, "mix", 4), train.mixup, train.cutmix
             )
         return images, labels
 

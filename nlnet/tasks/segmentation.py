@@ -13,14 +13,16 @@ from nlnet.config import Config
 from nlnet.data.source import IGNORED, EvaluationBatch
 from nlnet.errors import UserError
 from nlnet.ops.types import Tensor
+from nlnet.support.threads import CORES
 from nlnet.tasks import augmentation, upsampling
+from nlnet.tasks.streams import uniform
 from nlnet.tasks.task import Task, Totals, cross_entropy, shares_by_name
 
 _PREVIEW_EXAMPLES = 4
 
 
 class Segmentation(Task):
-    score_name = "miou"
+    usual_classes = 21  # PASCAL VOC's
 
     def __init__(self, config: Config, num_classes: int) -> None:
         super().__init__(config, num_classes)
@@ -31,15 +33,21 @@ class Segmentation(Task):
                 f"not all 0, but is {config.train.class_weights}."
             )
 
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        return (self.config.data.image_size, self.config.data.image_size, self.num_classes)
+
     def augment(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         data = self.config.data
         images, masks, noise = batch["image"], batch["label"], batch["noise"]
         if data.flip:
-            images, masks = augmentation.flip(images, noise), augmentation.flip(masks, noise)
+            coins = uniform(noise, "flip", 1)
+            images, masks = augmentation.flip(images, coins), augmentation.flip(masks, coins)
         if data.color_jitter:
-            images = augmentation.color_jitter(images, noise[:, 1:], data.color_jitter)
+            factors = uniform(noise, "color_jitter", 3)
+            images = augmentation.color_jitter(images, factors, data.color_jitter)
         if data.scale > 1:
-            images, masks = augmentation.zoom(images, masks, noise[:, 4:], data.scale)
+            images, masks = augmentation.zoom(images, masks, uniform(noise, "zoom", 3), data.scale)
         return images, masks
 
     def loss(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +85,7 @@ class Segmentation(Task):
 
     def tally(self, totals: Totals, logits: np.ndarray, targets: Sequence[Any]) -> None:
         totals["examples"] += len(targets)
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(min(CORES, 16)) as pool:
             for loss, confusion in pool.map(self._compare, logits, targets):
                 totals["loss"] += loss
                 totals["confusion"] += confusion

@@ -17,11 +17,16 @@ Totals = dict[str, np.ndarray]
 class Task(abc.ABC):
     """`augment` and `loss` run inside the step, on keras.ops; the rest on the host, on NumPy."""
 
-    score_name: str  # the score that picks the best checkpoint
+    usual_classes: int  # for sizing a network without its data
 
     def __init__(self, config: Config, num_classes: int) -> None:
         self.config = config
         self.num_classes = num_classes
+
+    @property
+    @abc.abstractmethod
+    def logits_shape(self) -> tuple[int, ...]:
+        """What a network must give for one image."""
 
     @abc.abstractmethod
     def augment(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -10,13 +10,17 @@ _BAND_VALUES = 1 << 18  # small enough to stay in the processor's cache
 def bands(logits: np.ndarray, size: Sequence[int]) -> Iterator[tuple[slice, np.ndarray]]:
     """Logits [h, w, classes] at size (H, W), a few rows at a time, as [classes, rows, W]."""
     height, width = size
-    planes = np.ascontiguousarray(np.moveaxis(logits, -1, 0))
-    widened = _interpolate(planes, _positions(planes.shape[2], width), axis=2)
-    positions = _positions(planes.shape[1], height)
+    planes = np.moveaxis(logits, -1, 0)
+    across, down = _positions(planes.shape[2], width), _positions(planes.shape[1], height)
     band_height = max(_BAND_VALUES // (len(planes) * width), 1)
+    source, widened = None, planes
     for top in range(0, height, band_height):
         rows = slice(top, top + band_height)
-        yield rows, _interpolate(widened, positions[rows, None], axis=1)
+        # Only the rows that this band reads are widened, and the next band often reads the same.
+        needed = slice(int(down[rows][0]), int(down[rows][-1]) + 2)
+        if needed != source:
+            source, widened = needed, _interpolate(planes[:, needed], across, axis=2)
+        yield rows, _interpolate(widened, down[rows, None] - needed.start, axis=1)
 
 
 def upsample(logits: np.ndarray, size: Sequence[int]) -> np.ndarray:

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from nlnet.config import from_values
 from nlnet.data.source import IGNORED, NOISE
-from nlnet.tasks import augmentation, create_task
+from nlnet.tasks import augmentation, create_task, streams
 
 
 def noise(count, seed=0):
@@ -63,3 +64,21 @@ def test_mixed_labels_are_the_images_shares(mixup, cutmix):
         assert labels[:, 1].var() == pytest.approx(1 / (8 * mixup + 4), rel=0.1)
     if not mixup:
         assert set(np.unique(images)) == {0, 200}
+
+
+def test_zooming_out_antialiases_like_pillow():
+    image = np.random.default_rng(0).integers(0, 256, (1, 32, 32, 1), np.uint8)
+    half_size_in_the_corner = np.array([[1, 0, 0]], np.float32)
+    zoomed, _ = augmentation.zoom(image, np.zeros((1, 32, 32), int), half_size_in_the_corner, 2.0)
+    expected = Image.fromarray(image[0, ..., 0]).resize((16, 16), Image.Resampling.BILINEAR)
+    np.testing.assert_allclose(zoomed[0, :16, :16, 0], expected, atol=1.1)
+
+
+def test_a_named_stream_is_uniform_independent_and_keeps_its_numbers():
+    rows = noise(5000)
+    first, second = (np.asarray(streams.uniform(rows, name, 3)) for name in ("rotate", "blur"))
+    np.testing.assert_equal(np.asarray(streams.uniform(rows[:9], "rotate", 2)), first[:9, :2])
+    columns = np.hstack([first, second, rows])
+    evenly = np.broadcast_to(np.linspace(0, 1, 5000)[:, None], columns.shape)
+    np.testing.assert_allclose(np.sort(columns, axis=0), evenly, atol=0.03)
+    np.testing.assert_allclose(np.corrcoef(columns.T), np.eye(6 + NOISE), atol=0.06)

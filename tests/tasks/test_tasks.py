@@ -1,3 +1,5 @@
+import tracemalloc
+
 import keras
 import numpy as np
 import pytest
@@ -81,3 +83,15 @@ def test_upsampling_is_tensorflows_bilinear_resize(before, after):
     upsampled = upsampling.upsample(logits, after)
     np.testing.assert_allclose(upsampled, tf.image.resize(logits, after), atol=1e-4)
     np.testing.assert_array_equal(upsampling.classes_at(logits, after), upsampled.argmax(-1))
+
+
+def test_scoring_a_large_mask_takes_less_memory_than_its_logits_did():
+    logits = np.random.default_rng(0).random((1, 256, 256, 150), np.float32)
+    task = create_task(from_values("segmentation", {}), 150)
+    totals, mask = task.empty_totals(), np.zeros((256, 2000), np.int16)
+    tracemalloc.start()
+    task.tally(totals, logits, [mask])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert totals["confusion"].sum() == mask.size
+    assert peak < logits.nbytes
