@@ -1,21 +1,26 @@
 """Checkpoints: one .npz file a step, with each array under its variable's name."""
 
+import contextlib
 import dataclasses
 import io
 import json
 import logging
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import IO, Any
 
 import numpy as np
 from etils import epath
 
 from nlnet.errors import UserError
 from nlnet.runs import storage
+from nlnet.runs.formats import FORMAT, check_format
+from nlnet.runs.metrics import Record
 
 MODEL, AVERAGE = "model/", "average/"
+STEPS = "optimizer/steps"  # counted on the device, so that it is known after a failed step
 _HEADER = "header"
+_NONE_YET = "none-yet"  # a file that tells a run without a checkpoint from one that lost them
 _FILE_NAME = re.compile(r"step_(\d+)\.npz")
 
 logger = logging.getLogger(__name__)
@@ -31,7 +36,7 @@ def section(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def scored_weights(state: Mapping[str, Any]) -> dict[str, Any]:
-    """The weights to evaluate and export, by variable path: their average where one is kept."""
+    """The weights to evaluate and export, by name: their average where one is kept."""
     return section(state, MODEL) | section(state, AVERAGE)
 
 
@@ -40,6 +45,7 @@ class Checkpoint:
     step: int
     state: Mapping[str, np.ndarray]
     score: float | None = None  # on the validation split, if this step was evaluated
+    pending: Record | None = None  # this step's metrics, if its evaluation has yet to finish
 
     def weights(self) -> dict[str, np.ndarray]:
         return scored_weights(self.state)
@@ -50,20 +56,32 @@ class Checkpoints:
     """A run's checkpoint folder."""
 
     folder: epath.Path
+    logged_scores: Callable[[], Mapping[int, float]] = dict  # by step, for damaged checkpoints
 
     def steps(self) -> list[int]:
         names = [path.name for path in self.folder.iterdir()] if self.folder.exists() else []
         return sorted(int(match[1]) for match in map(_FILE_NAME.fullmatch, names) if match)
 
     def write(self, checkpoint: Checkpoint) -> None:
-        header = {"format": storage.FORMAT, "step": checkpoint.step, "score": checkpoint.score}
-        # A zip file is written with seeks, which buckets do not have.
-        archive = io.BytesIO()
+        header: dict[str, Any] = {
+            "format": FORMAT,
+            "step": checkpoint.step,
+            "score": checkpoint.score,
+        }
+        if checkpoint.pending:
+            header["pending"] = checkpoint.pending
         arrays: dict[str, Any] = {_HEADER: json.dumps(header), **checkpoint.state}
-        np.savez(archive, **arrays)
         self.folder.mkdir(parents=True, exist_ok=True)
         with storage.replacing(self._path(checkpoint.step)) as file:
-            file.write(archive.getvalue())
+            np.savez(file, **arrays)
+        (self.folder / _NONE_YET).unlink(missing_ok=True)
+
+    def mark_none_yet(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / _NONE_YET).write_text("This run has not saved a checkpoint yet.\n")
+
+    def has_none_yet(self) -> bool:
+        return (self.folder / _NONE_YET).exists()
 
     def read(self, which: str | int = "latest") -> Checkpoint:
         """The "latest" sound checkpoint, the "best" one or that of a step."""
@@ -71,6 +89,8 @@ class Checkpoints:
         if which == "latest":
             if checkpoint := self.latest():
                 return checkpoint
+            if steps:
+                raise UserError(f"Every checkpoint in {self.folder} is damaged.")
             raise UserError(f"{self.folder} holds no checkpoint yet. Train for longer first.")
         if which == "best":
             if (step := self.best_step()) is not None:
@@ -92,7 +112,7 @@ class Checkpoints:
         return None
 
     def best_step(self) -> int | None:
-        """The earliest step with the highest score."""
+        """The earliest step with the highest score, even if its checkpoint is damaged."""
         scores = {step: score for step in self.steps() if (score := self._score(step)) is not None}
         return max(scores, key=scores.__getitem__, default=None)
 
@@ -103,7 +123,7 @@ class Checkpoints:
                 self._path(step).unlink()
 
     def clear_after(self, step: int) -> None:
-        """Sets aside what a run that resumes from this step could not read."""
+        """Renames the damaged checkpoints after this step, and deletes half-written ones."""
         for later in self.steps():
             if later > step:
                 self._path(later).replace(self._path(later).with_suffix(".damaged"))
@@ -114,24 +134,31 @@ class Checkpoints:
         return self.folder / f"step_{step:08d}.npz"
 
     def _score(self, step: int) -> float | None:
-        try:
-            return self._load(step, header_only=True).score
-        except DamagedCheckpoint:
-            return None
-
-    def _load(self, step: int, header_only: bool = False) -> Checkpoint:
         path = self._path(step)
-        with path.open("rb") as file:
-            # Reading first keeps a failing disk or network from being taken for damage.
-            content = file if header_only else io.BytesIO(file.read())
-            try:
-                archive = np.lib.npyio.NpzFile(content, allow_pickle=False)
-                header = json.loads(archive[_HEADER].item())
-                names = [] if header_only else [name for name in archive if name != _HEADER]
-                state = {name: archive[name] for name in names}
-            except MemoryError:
-                raise
-            except Exception as error:  # Damage surfaces as any of zipfile's and NumPy's errors.
-                raise DamagedCheckpoint(f"{path} is damaged ({error}).") from error
-        storage.check_format(header["format"], path)
-        return Checkpoint(header["step"], state, header["score"])
+        with path.open("rb") as file, contextlib.suppress(DamagedCheckpoint):
+            return _parse(file, path, header_only=True).score
+        # zipfile reports a failed read as damage too, and only a whole read tells the two apart.
+        try:
+            return self._load(step).score
+        except DamagedCheckpoint:
+            return self.logged_scores().get(step)
+
+    def _load(self, step: int) -> Checkpoint:
+        path = self._path(step)
+        return _parse(io.BytesIO(path.read_bytes()), path)
+
+
+def _parse(file: IO[bytes], path: epath.Path, header_only: bool = False) -> Checkpoint:
+    try:
+        archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+        header = json.loads(archive[_HEADER].item())
+        check_format(header["format"], path)
+        names = [] if header_only else [name for name in archive if name != _HEADER]
+        state = {name: archive[name] for name in names}
+        if header["format"] < 2:
+            state[STEPS] = np.array(header["step"], np.float32)
+        return Checkpoint(header["step"], state, header["score"], header.get("pending"))
+    except (MemoryError, UserError):
+        raise
+    except Exception as error:  # Damage surfaces as any of zipfile's and NumPy's errors.
+        raise DamagedCheckpoint(f"{path} is damaged ({error}).") from error

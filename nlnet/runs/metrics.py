@@ -16,14 +16,9 @@ class MetricsFile:
     path: epath.Path
 
     def read(self) -> list[Record]:
-        text = self.path.read_text() if self.path.exists() else ""
-        *whole_lines, _torn = text.split("\n")
-        try:
-            return [json.loads(line) for line in whole_lines if line.strip()]
-        except json.JSONDecodeError as error:
-            raise UserError(
-                f"{self.path} has a line that is not JSON; remove it: {error.doc[:80]!r}"
-            ) from error
+        content = self.path.read_bytes() if self.path.exists() else b""
+        *lines, _unfinished = content.split(b"\n")
+        return [self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()]
 
     def append(self, record: Record) -> None:
         with self.path.open("a") as file:
@@ -32,3 +27,18 @@ class MetricsFile:
     def rewrite(self, records: list[Record]) -> None:
         with storage.replacing(self.path) as file:
             file.write("".join(json.dumps(record) + "\n" for record in records).encode())
+
+    def _parse(self, line: bytes, number: int) -> Record:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if not (
+            isinstance(record, dict)
+            and type(record.get("step")) is int
+            and all(isinstance(value, int | float) for value in record.values())
+        ):
+            raise UserError(
+                f"Line {number} of {self.path} is not a step's metrics. Remove it: {line[:80]!r}"
+            )
+        return record

@@ -11,7 +11,6 @@ from PIL import Image
 from nlnet.errors import UserError
 from nlnet.runs.buckets import BucketPath
 
-FORMAT = 1
 PARTIAL = ".partial"
 
 
@@ -55,10 +54,3 @@ def save_picture(picture: Image.Image, path: epath.Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         picture.save(file, "PNG", compress_level=1)
-
-
-def check_format(version: int, path: epath.Path) -> None:
-    if version > FORMAT:
-        raise UserError(
-            f"{path} has format {version}, and this nlnet reads up to {FORMAT}. Upgrade nlnet."
-        )

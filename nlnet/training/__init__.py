@@ -1,4 +1,4 @@
 """The one training loop, its engines, and evaluation.
 
-Import `nlnet.runtime.backend` and select a backend before the other modules, which import Keras.
+Most modules here import Keras, so call `runtime.select` before importing them.
 """

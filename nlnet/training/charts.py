@@ -10,17 +10,18 @@ from PIL import Image
 
 from nlnet.runs.metrics import Record
 
-_PANELS = {
-    "Loss": ("loss", "val_loss"),
-    "Validation score": ("val_top1", "val_top5", "val_miou", "val_pixel_accuracy"),
-    "Learning rate": ("learning_rate",),
-}
 _MOST_NAMED_CLASSES, _MOST_NUMBERED_CLASSES = 50, 21
 
 
 def curves(history: Sequence[Record]) -> Image.Image:
+    scores = {name for record in history for name in record if name.startswith("val_")}
+    panels = {
+        "Loss": ["loss", "val_loss"],
+        "Validation score": sorted(scores - {"val_loss"}),
+        "Learning rate": ["learning_rate"],
+    }
     figure = Figure((12, 3.6), layout="constrained")
-    for axes, (title, names) in zip(figure.subplots(1, 3), _PANELS.items(), strict=True):
+    for axes, (title, names) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for name in names:
             if points := [(record["epoch"], record[name]) for record in history if name in record]:
                 axes.plot(*zip(*points, strict=True), ".-", label=name, markersize=4)
@@ -38,7 +39,7 @@ def confusion_matrix(counts: np.ndarray, class_names: Sequence[str]) -> Image.Im
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="Share of the row")
     axes.set(xlabel="Predicted class", ylabel="True class")
     if len(class_names) <= _MOST_NAMED_CLASSES:
-        ticks, names = range(len(class_names)), [name[:30] for name in class_names]
+        ticks, names = range(len(class_names)), [_label(name) for name in class_names]
         axes.set_xticks(ticks, names, rotation=45, ha="right", parse_math=False)
         axes.set_yticks(ticks, names, parse_math=False)
     if len(class_names) <= _MOST_NUMBERED_CLASSES:
@@ -47,6 +48,11 @@ def confusion_matrix(counts: np.ndarray, class_names: Sequence[str]) -> Image.Im
             color = "white" if share > 0.5 else "black"
             axes.text(column, row, f"{share:.0%}", color=color, ha="center", va="center", size=8)
     return _render(figure)
+
+
+def _label(class_name: str) -> str:
+    """A folder's name need not be UTF-8."""
+    return class_name.encode(errors="backslashreplace").decode()[:30]
 
 
 def _render(figure: Figure) -> Image.Image:

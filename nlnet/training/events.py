@@ -13,15 +13,16 @@ from nlnet.runs.metrics import Record
 class EventFile:
     def __init__(self, folder: epath.Path, first_step: int) -> None:
         self._path = folder / f"events.out.tfevents.{time.time_ns()}.nlnet"
-        self._append(Event(file_version="brain.Event:2"))
         # Makes TensorBoard forget the steps that an earlier start took after its last checkpoint.
-        self._append(Event(step=first_step + 1, session_log=SessionLog(status=SessionLog.START)))
+        restart = Event(step=first_step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._append(Event(file_version="brain.Event:2"), restart)
 
     def add(self, record: Record) -> None:
         values = [Summary.Value(tag=k, simple_value=v) for k, v in record.items() if k != "step"]
         self._append(Event(step=int(record["step"]), summary=Summary(value=values)))
 
-    def _append(self, event: Event) -> None:
-        event.wall_time = time.time()
+    def _append(self, *events: Event) -> None:
         with self._path.open("ab") as file:
-            RecordWriter(file).write(event.SerializeToString())
+            for event in events:
+                event.wall_time = time.time()
+                RecordWriter(file).write(event.SerializeToString())

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+from collections.abc import Callable
 from time import perf_counter
 
 import numpy as np
@@ -11,10 +12,10 @@ import numpy as np
 from nlnet.data.source import Split
 from nlnet.errors import UserError
 from nlnet.runs import Checkpoint
+from nlnet.runs.checkpoints import STEPS
 from nlnet.runs.metrics import Record
 from nlnet.runtime.interruption import Interrupted, Signals
-from nlnet.training.engines.base import Engine, Outcome, Trainer
-from nlnet.training.engines.evaluator import Evaluator
+from nlnet.training.engines import Engine, Evaluation, Evaluator, Outcome, Trainer
 from nlnet.training.progress import Progress
 from nlnet.training.recorder import Recorder
 from nlnet.training.schedule import Schedule
@@ -22,12 +23,16 @@ from nlnet.training.schedule import Schedule
 # Long enough to hide the host's work between calls, short enough to answer a signal promptly.
 _SECONDS_PER_CALL = 2.0
 _STARVED_SHARE, _STARVED_AFTER_SECONDS = 0.2, 20.0
+# Being killed in an evaluation may cost this much training, which spares quick epochs a write.
+_SECONDS_UNSAVED = 60.0
+
+Arrays = dict[str, np.ndarray]
 
 logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
-class _Tally:
+class _Totals:
     steps: int = 0
     loss_sum: float = 0.0
     seconds: float = 0.0
@@ -47,6 +52,7 @@ class Loop:
     engine: Engine
     trainer: Trainer
     evaluator: Evaluator
+    batch_statistics: Callable[[Arrays], Arrays]  # gives the state's arrays that it recomputed
     validation: Split | None
     schedule: Schedule
     recorder: Recorder
@@ -56,16 +62,16 @@ class Loop:
     profile_steps: int = 0
 
     def __post_init__(self) -> None:
-        self._warm = _Tally()  # all calls but the first, which compiles
+        self._warm = _Totals()  # all calls but the first, which compiles
         self._first_step = self.step
         self._stop_signal = 0
-        self._told_of_starving = False
+        self._warned_of_input = False
 
     def run(self) -> None:
-        if self.step and self._evaluation_is_due():
-            self._finish_interrupted_evaluation()
+        if self.step and self._evaluation_is_due() and (record := self.recorder.pop_unscored()):
+            self._finish_record(record)
         while self.step < self.schedule.total_steps and not self._stop_signal:
-            self._close(self._train_until(self.schedule.next_record(self.step)))
+            self._finish_record(self._train_until(self.schedule.next_record(self.step)))
         # No host leaves before the last checkpoint is safe, as that would bring the chief down.
         self.recorder.finish()
         self.engine.sum_over_hosts(np.zeros(1))
@@ -73,20 +79,20 @@ class Loop:
             raise Interrupted(self._stop_signal, f"Stopped and saved at step {self.step}")
 
     def _train_until(self, last_step: int) -> Record:
-        tally = _Tally()
+        totals = _Totals()
         while self.step < last_step and not self._stop_signal:
-            self._call_engine(last_step - self.step, tally)
+            self._call_engine(last_step - self.step, totals)
         return {
             "step": self.step,
             "epoch": self.step / self.schedule.steps_per_epoch,
-            "loss": tally.loss_sum / tally.steps,
+            "loss": totals.loss_sum / totals.steps,
             "learning_rate": self.schedule.learning_rate(self.step - 1),
-            "images_per_second": tally.steps * self.schedule.train.batch_size / tally.seconds,
+            "images_per_second": totals.steps * self.schedule.train.batch_size / totals.seconds,
         }
 
-    def _call_engine(self, most_steps: int, tally: _Tally) -> None:
+    def _call_engine(self, most_steps: int, totals: _Totals) -> None:
         warm = self._warm
-        # At most as many as so far, since the first steps are quick on input that was read ahead.
+        # Grow the steps per call gradually: prefetching makes early steps look fast.
         steps = max(int(warm.steps * _SECONDS_PER_CALL / max(warm.seconds, _SECONDS_PER_CALL)), 1)
         trace: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
         if self.profile_steps and self.step > self._first_step:
@@ -99,18 +105,22 @@ class Loop:
 
         with trace:
             started = perf_counter()
-            outcome = self.trainer(np.array(rates, np.float32))
-            seconds = self._agree(perf_counter() - started)
+            try:
+                outcome = self.trainer(np.array(rates, np.float32))
+            except Exception:
+                self._save_finished_steps()
+                raise
+            seconds = self._synchronize(perf_counter() - started)
         if not math.isfinite(outcome.loss_sum):
             raise self._divergence("loss", self.step + steps)
-        tally.add(steps, outcome, seconds)
+        totals.add(steps, outcome, seconds)
         if self.step > self._first_step:
             warm.add(steps, outcome, seconds)
-            self._tell_of_starving()
+            self._warn_if_input_is_slow()
         self.step += steps
         self.progress.advance(self.step, outcome.loss_sum / steps, steps, seconds)
 
-    def _agree(self, seconds: float) -> float:
+    def _synchronize(self, seconds: float) -> float:
         """Shares any host's stop signal, and returns the hosts' mean time."""
         values = np.array([seconds, self.signals.received, bool(self.signals.received)], np.float64)
         seconds, signal_sum, signalled_hosts = self.engine.sum_over_hosts(values)
@@ -120,29 +130,61 @@ class Loop:
     def _evaluation_is_due(self) -> bool:
         return self.validation is not None and self.schedule.evaluates_at(self.step)
 
-    def _finish_interrupted_evaluation(self) -> None:
-        if record := self.recorder.reopen(self.step, f"val_{self.evaluator.task.score_name}"):
-            self._close(record)
-
-    def _close(self, record: Record) -> None:
-        """Evaluates and saves if that is due, and writes the step's line."""
-        saves = self._stop_signal or self.schedule.saves_at(self.step)
-        state = self.engine.fetch() if saves else {}
-        if not all(np.isfinite(array).all() for array in state.values()):
+    def _finish_record(self, record: Record) -> None:
+        """Saves and evaluates if that is due, and writes the step's line."""
+        if not (self._stop_signal or self.schedule.saves_at(self.step)):
+            self.recorder.record(record)
+            return
+        state = self.engine.fetch()
+        if not _is_finite(state):
             raise self._divergence("weights", self.step)
-        evaluation = None
-        if self.validation is not None and self._evaluation_is_due():
-            evaluation = self.evaluator(self.validation, lambda _: not self.signals.received)
-            self._agree(0)
+        unfinished = Checkpoint(self.step, state, pending=dict(record))
+        if self._stop_signal:  # A preempted machine may not last until the statistics are ready.
+            self.recorder.save(unfinished)
+        try:
+            state = state | self._recompute_statistics(state)
+            unfinished = dataclasses.replace(unfinished, state=state)
+            evaluation = self._evaluate(unfinished)
+        except Exception:
+            self.recorder.save(unfinished)
+            raise
         if evaluation:
             scores = evaluation.scores.items()
             record |= {f"val_{name}": value for name, value in scores if isinstance(value, float)}
             if not math.isfinite(record["val_loss"]):
                 raise self._divergence("validation loss", self.step)
-        score = record.get(f"val_{self.evaluator.task.score_name}")
-        checkpoint = Checkpoint(self.step, state, score) if saves else None
+        checkpoint = Checkpoint(self.step, state, record.get(self.recorder.run.score_key))
         self.recorder.record(record, checkpoint, evaluation.preview if evaluation else None)
         self.progress.report(record)
+
+    def _recompute_statistics(self, state: Arrays) -> Arrays:
+        statistics = self.batch_statistics(state)
+        if not _is_finite(statistics):  # float16 can overflow where the step would be skipped
+            return {}
+        self.engine.place(statistics)
+        return statistics
+
+    def _evaluate(self, checkpoint: Checkpoint) -> Evaluation | None:
+        if self.validation is None or not self._evaluation_is_due():
+            return None
+        if self.recorder.seconds_since_save() > _SECONDS_UNSAVED:
+            self.recorder.save(checkpoint)
+        evaluation = self.evaluator(self.validation, lambda _: not self.signals.received)
+        self._synchronize(0)
+        return evaluation
+
+    def _save_finished_steps(self) -> None:
+        """After an error, such as a damaged image. A step changes all of the state or nothing."""
+        if self.engine.shard.count > 1:  # The other hosts are in the middle of a reduction.
+            return
+        with contextlib.suppress(Exception):  # The first error is the one to report.
+            state = self.engine.fetch()
+            step = int(state[STEPS])
+            if step > self.recorder.saved_step and step >= self.step and _is_finite(state):
+                with contextlib.suppress(Exception):
+                    state |= self._recompute_statistics(state)
+                self.recorder.save(Checkpoint(step, state))
+                logger.warning("%s", self.recorder.last_saved())
 
     def _divergence(self, what: str, step: int) -> UserError:
         return UserError(
@@ -150,13 +192,17 @@ class Loop:
             "Lower train.learning_rate or set train.clip_norm, in a new --workdir."
         )
 
-    def _tell_of_starving(self) -> None:
+    def _warn_if_input_is_slow(self) -> None:
         share = self._warm.input_seconds / self._warm.seconds
         starved = self._warm.seconds > _STARVED_AFTER_SECONDS and share > _STARVED_SHARE
-        if starved and not self._told_of_starving:
-            self._told_of_starving = True
+        if starved and not self._warned_of_input:
+            self._warned_of_input = True
             logger.warning(
                 "Input is not keeping up: the devices wait for it %.0f%% of the time. "
                 "Set data.cache_gb, or use smaller files, a faster disk or more cores.",
                 100 * share,
             )
+
+
+def _is_finite(state: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in state.values())

@@ -8,17 +8,22 @@ import rich.console
 import rich.progress
 
 from nlnet.runs.metrics import Record
+from nlnet.support.progress import SECONDS_BETWEEN_LINES
 from nlnet.training.schedule import Schedule
 
-_SECONDS_BETWEEN_LINES = 15
-_MEMORY = 0.9  # of the speed shown, from one call to the next
+_SPEED_DECAY = 0.9  # of the moving average behind the speed that is shown
 
 
 class Progress:
     def __init__(self, schedule: Schedule, first_step: int, quiet: bool) -> None:
         self._schedule = schedule
         self._console = rich.console.Console(
-            quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
+            quiet=quiet,
+            force_jupyter=False,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
         )
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=12),
@@ -47,14 +52,14 @@ class Progress:
         status = f"{self._position(step)}  loss {loss:.4f}"
         self._calls += 1
         if self._calls > 1:  # The first call compiles, and says nothing of the speed.
-            self._recent_steps = _MEMORY * self._recent_steps + steps
-            self._recent_seconds = _MEMORY * self._recent_seconds + seconds
+            self._recent_steps = _SPEED_DECAY * self._recent_steps + steps
+            self._recent_seconds = _SPEED_DECAY * self._recent_seconds + seconds
             step_seconds = self._recent_seconds / self._recent_steps
             left = round((self._schedule.total_steps - step) * step_seconds)
             rate = self._schedule.train.batch_size / step_seconds
             status += f"  {rate:,.1f} images/s  {datetime.timedelta(seconds=left)} left"
         self._bar.update(self._task, completed=step, description=status)
-        is_due = self._calls == 2 or time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+        is_due = self._calls == 2 or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES
         if is_due and not self._console.is_terminal:
             self.say(status)
 
@@ -65,7 +70,9 @@ class Progress:
             self.say(f"{self._position(int(record['step']))}  {values}")
 
     def say(self, line: str) -> None:
-        self._console.print(line)
+        self._console.print(
+            line.encode(errors="backslashreplace").decode()
+        )  # Paths may not be UTF-8.
         self._last_line = time.monotonic()
 
     def _position(self, step: int) -> str:

@@ -1,5 +1,6 @@
 """Writes a run's results, in the background and on the chief only."""
 
+import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
@@ -17,23 +18,27 @@ _SECONDS_BETWEEN_CURVES = 60
 
 
 class Recorder:
-    """Entering it drops what an earlier start recorded after the step that this one resumes."""
+    """Entering it drops what an earlier start recorded after the checkpoint that is resumed."""
 
-    def __init__(self, run: Run, first_step: int, writes: bool) -> None:
+    def __init__(self, run: Run, resumed: Checkpoint | None, writes: bool) -> None:
         self.run, self.writes = run, writes
-        self.history = [record for record in run.metrics.read() if record["step"] <= first_step]
-        self._saved_step = first_step
+        self.saved_step = resumed.step if resumed else 0
+        self.history = [line for line in run.metrics.read() if line["step"] <= self.saved_step]
+        if resumed and resumed.pending:
+            earlier = [line for line in self.history if line["step"] < resumed.step]
+            self.history = [*earlier, resumed.pending]
         self._writer = ThreadPoolExecutor(1)
         self._last_write: Future[None] | None = None
         self._failure: BaseException | None = None
-        self._curves_drawn = time.monotonic()
+        self._curves_drawn, self._saved_at = time.monotonic(), -math.inf
 
     def __enter__(self) -> Self:
         if self.writes:
-            self.run.write_config()
-            self.run.checkpoints.clear_after(self._saved_step)
+            if not self.saved_step:
+                self.run.checkpoints.mark_none_yet()
+            self.run.checkpoints.clear_after(self.saved_step)
             self.run.metrics.rewrite(self.history)
-            self._events = EventFile(self.run.path, self._saved_step)
+            self._events = EventFile(self.run.path, self.saved_step)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -47,53 +52,67 @@ class Recorder:
             self._draw_curves()
 
     def record(
-        self, record: Record, checkpoint: Checkpoint | None, preview: Image.Image | None
+        self,
+        record: Record,
+        checkpoint: Checkpoint | None = None,
+        preview: Image.Image | None = None,
     ) -> None:
         self.history.append(record)
-        if not self.writes:
-            return
-        if checkpoint and self._last_write:
-            self._last_write.result()  # A slow disk must not pile up checkpoints in memory.
-        self._raise_failure()
-        self._last_write = self._writer.submit(self._write, record, checkpoint, preview)
+        self._submit(record, checkpoint, preview)
 
-    def reopen(self, step: int, unless_it_has: str) -> Record | None:
-        """Takes back the step's record, to be completed and recorded again."""
-        if (
-            not self.history
-            or self.history[-1]["step"] != step
-            or unless_it_has in self.history[-1]
-        ):
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Writes a checkpoint without a line of metrics."""
+        self._submit(None, checkpoint, None)
+
+    def seconds_since_save(self) -> float:
+        return time.monotonic() - self._saved_at
+
+    def pop_unscored(self) -> Record | None:
+        """Takes back the resumed step's line if its evaluation was interrupted."""
+        last = self.history[-1] if self.history else {}
+        if last.get("step") != self.saved_step or self.run.score_key in last:
             return None
-        record = self.history.pop()
+        self.history.pop()
         if self.writes:
             self.run.metrics.rewrite(self.history)
-        return record
+        return last
 
     def last_saved(self) -> str:
         if self._last_write:
             self._last_write.result()
-        if not self._saved_step:
+        if not self.saved_step:
             return "No checkpoint was saved."
-        return f"The checkpoint of step {self._saved_step} is intact."
+        return f"The checkpoint of step {self.saved_step} is intact."
+
+    def _submit(
+        self, record: Record | None, checkpoint: Checkpoint | None, preview: Image.Image | None
+    ) -> None:
+        if not self.writes:
+            return
+        if checkpoint:
+            self._saved_at = time.monotonic()
+            if self._last_write:
+                self._last_write.result()  # A slow disk must not pile up checkpoints in memory.
+        self._raise_failure()
+        self._last_write = self._writer.submit(self._write, record, checkpoint, preview)
 
     def _write(
-        self, record: Record, checkpoint: Checkpoint | None, preview: Image.Image | None
+        self, record: Record | None, checkpoint: Checkpoint | None, preview: Image.Image | None
     ) -> None:
         if self._failure:
             return
         try:
             # The line first: resuming drops a line past the checkpoint, but cannot make one up.
-            self.run.metrics.append(record)
-            self._events.add(record)
+            if record:
+                self.run.metrics.append(record)
+                self._events.add(record)
             if checkpoint:
                 self.run.checkpoints.write(checkpoint)
-                self._saved_step = checkpoint.step
+                self.saved_step = checkpoint.step
                 self.run.checkpoints.prune(self.run.config.train.keep_checkpoints)
-            if preview:
-                storage.save_picture(
-                    preview, self.run.path / f"previews/step_{record['step']:08d}.png"
-                )
+                if preview:
+                    name = f"previews/step_{checkpoint.step:08d}.png"
+                    storage.save_picture(preview, self.run.path / name)
             if time.monotonic() - self._curves_drawn > _SECONDS_BETWEEN_CURVES:
                 self._draw_curves()
         except Exception as error:  # Raised again on the loop's thread.

@@ -1,10 +1,27 @@
-"""The run's length and its learning rate, as functions of the config and the step."""
+"""The run's length, micro-batches and learning rate, as functions of the config and the step."""
 
 import dataclasses
 import math
 
 from nlnet.config import Config
 from nlnet.data.source import steps_per_epoch
+from nlnet.errors import UserError
+
+
+def micro_batches(train: Config, devices: int) -> int:
+    """How many micro-batches each device accumulates in a step."""
+    parts = devices * train.accumulate
+    if train.batch_size % parts:
+        raise UserError(
+            f"train.batch_size ({train.batch_size}) does not divide over {devices} devices with "
+            f"train.accumulate={train.accumulate}. "
+            f"Use a multiple of {parts}, such as {-(-train.batch_size // parts) * parts}."
+        )
+    if not train.micro_batch_size or train.sync_batch_norm:
+        return train.accumulate
+    per_device = train.batch_size // devices
+    fewest = max(train.accumulate, -(-per_device // train.micro_batch_size))
+    return next(count for count in range(fewest, per_device + 1) if per_device % count == 0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,15 +11,17 @@ import numpy as np
 from keras import ops, tree
 
 from nlnet.layers.normalization import synchronized
+from nlnet.models import all_layers, named_weights
 from nlnet.ops.types import Tensor
-from nlnet.runs.checkpoints import AVERAGE, MODEL, section
+from nlnet.runs.checkpoints import AVERAGE, MODEL, STEPS, section
 from nlnet.tasks.task import Task
 from nlnet.training.optimizers import OPTIMIZERS, moving_average
+from nlnet.training.stateless import call_model
 
 State = Mapping[str, Tensor]
 Batch = Mapping[str, Tensor]
 
-_COUNT, _SCALE, _CALM_STEPS = "optimizer/count", "loss_scale/value", "loss_scale/calm_steps"
+_COUNT, _SCALE, _FINITE_STEPS = "optimizer/count", "loss_scale/value", "loss_scale/calm_steps"
 _FIRST_SCALE = 2.0**15
 _STEPS_TO_DOUBLE_SCALE = 2000
 
@@ -53,73 +55,85 @@ class TrainingStep:
         self.model, self.task, self.primitives = model, task, primitives
         self.train = task.config.train
         self.optimizer = OPTIMIZERS[self.train.optimizer]
-        self.trainable = [variable.path for variable in model.trainable_variables]
-        self.non_trainable = [variable.path for variable in model.non_trainable_variables]
-        self.scales_loss = any(layer.compute_dtype == "float16" for layer in model.layers)
-        # Synchronised batch normalisation communicates in the middle of the forward pass.
-        self._gradients = self._accumulated_gradients
-        if not self.train.sync_batch_norm:
-            self._gradients = primitives.compiled(self._accumulated_gradients)
+        self.variables = named_weights(model)
+        trainable = {id(variable) for variable in model.trainable_variables}
+        self.trainable = [name for name, each in self.variables.items() if id(each) in trainable]
+        self.buffers = [name for name, each in self.variables.items() if id(each) not in trainable]
+        self.scales_loss = any(layer.compute_dtype == "float16" for layer in all_layers(model))
+        self._gradients = self.compiled(self._accumulated_gradients)
         self._update = primitives.compiled(self._next_state)
 
     def initial_state(self) -> dict[str, np.ndarray]:
-        weights = {variable.path: variable.numpy() for variable in self.model.variables}
-        state = {_COUNT: 0, _SCALE: _FIRST_SCALE, _CALM_STEPS: 0} | _under(MODEL, weights)
-        for path in self.trainable:
-            state |= {name: np.zeros_like(weights[path]) for name in self._slot_names(path)}
+        weights = {name: np.float32(variable.numpy()) for name, variable in self.variables.items()}
+        state = {STEPS: 0, _COUNT: 0, _SCALE: _FIRST_SCALE, _FINITE_STEPS: 0} | _with_prefix(
+            MODEL, weights
+        )
+        for name in self.trainable:
+            state |= {slot: np.zeros_like(weights[name]) for slot in self._slot_names(name)}
         if self.train.average_decay:
-            state |= _under(AVERAGE, weights)
+            state |= _with_prefix(AVERAGE, weights)
         return {name: np.array(value, np.float32) for name, value in state.items()}
 
     def __call__(self, state: State, batch: Batch, rate: Tensor) -> tuple[State, Tensor]:
         means = self._gradients(section(state, MODEL), state[_SCALE], batch)
         return self._update(state, self.primitives.mean_over_devices(means), rate)
 
-    def _accumulated_gradients(self, weights: State, scale: Tensor, batch: Batch) -> dict[str, Any]:
+    def compiled(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        # Synchronised batch normalisation communicates in the middle of the forward pass.
+        return forward if self.train.sync_batch_norm else self.primitives.compiled(forward)
+
+    def normalization_scope(self) -> contextlib.AbstractContextManager[Any]:
+        if self.train.sync_batch_norm:
+            return synchronized(self.primitives.mean_over_devices)
+        return contextlib.nullcontext()
+
+    def mean_over_micro_batches(
+        self, function: Callable[[Batch], Any], batch: Batch, zeros: Any
+    ) -> Any:
+        """`zeros` has the structure of the function's result."""
         count = self.train.accumulate
         if count == 1:
-            return self._micro_batch_gradients(weights, scale, batch)
+            return function(batch)
         parts = {name: ops.reshape(x, (count, -1, *x.shape[1:])) for name, x in batch.items()}
 
-        def add_part(index: Tensor, sums: dict[str, Any]) -> dict[str, Any]:
+        def add_part(index: Tensor, sums: Any) -> Any:
             part = {name: values[index] for name, values in parts.items()}
-            return tree.map_structure(
-                ops.add, sums, self._micro_batch_gradients(weights, scale, part)
-            )
+            return tree.map_structure(ops.add, sums, function(part))
 
-        zeros = {
-            "gradients": [ops.zeros_like(weights[path]) for path in self.trainable],
-            "changes": [ops.zeros_like(weights[path]) for path in self.non_trainable],
-            "loss": ops.zeros(()),
-            "weight": ops.zeros(()),
-        }
         sums = self.primitives.repeat(count, add_part, zeros)
         return tree.map_structure(lambda total: total / count, sums)
 
+    def _accumulated_gradients(self, weights: State, scale: Tensor, batch: Batch) -> dict[str, Any]:
+        gradients = functools.partial(self._micro_batch_gradients, weights, scale)
+        if self.train.accumulate == 1:  # which spares tracing the zeros
+            return gradients(batch)
+        zeros = {
+            "gradients": [ops.zeros_like(weights[name]) for name in self.trainable],
+            "changes": [ops.zeros_like(weights[name]) for name in self.buffers],
+            "loss": ops.zeros(()),
+            "weight": ops.zeros(()),
+        }
+        return self.mean_over_micro_batches(gradients, batch, zeros)
+
     def _micro_batch_gradients(self, weights: State, scale: Tensor, batch: Batch) -> dict[str, Any]:
         images, targets = self.task.augment(batch)
-        statistics = [weights[path] for path in self.non_trainable]
 
         def objective(parameters: list[Tensor]) -> tuple[Tensor, dict[str, Any]]:
-            with self._normalization_scope():
-                logits, moved = self.model.stateless_call(
-                    parameters, statistics, images, training=True
-                )
-            loss, weight = self.task.loss(logits, targets)
+            current = {**weights, **dict(zip(self.trainable, parameters, strict=True))}
+            with self.normalization_scope():
+                result = call_model(self.model, current, images, batch["noise"])
+            loss, weight = self.task.loss(result.logits, targets)
+            for penalty in result.penalties:  # times the weight, which is divided out later
+                loss += weight * ops.sum(ops.cast(penalty, "float32"))
             # Averaging the changes rather than the values leaves frozen weights exactly alone.
-            changes = [new - old for new, old in zip(moved, statistics, strict=True)]
+            changes = [result.buffers[name] - weights[name] for name in self.buffers]
             results = {"changes": changes, "loss": loss, "weight": weight}
             return (loss * scale if self.scales_loss else loss), results
 
         gradients, results = self.primitives.gradient(
-            objective, [weights[path] for path in self.trainable]
+            objective, [weights[name] for name in self.trainable]
         )
         return results | {"gradients": gradients}
-
-    def _normalization_scope(self) -> contextlib.AbstractContextManager[Any]:
-        if self.train.sync_batch_norm:
-            return synchronized(self.primitives.mean_over_devices)
-        return contextlib.nullcontext()
 
     def _next_state(self, old: State, means: dict[str, Any], rate: Tensor) -> tuple[State, Tensor]:
         weight = ops.maximum(means["weight"], 1e-12)  # 0 when every pixel is ignored
@@ -129,52 +143,54 @@ class TrainingStep:
             factor *= self.train.clip_norm / ops.maximum(norm, self.train.clip_norm)
 
         new = {**old, _COUNT: old[_COUNT] + 1}
-        for path, gradient in zip(self.trainable, means["gradients"], strict=True):
-            new |= self._descend(new, path, gradient * factor, rate)
-        for path, change in zip(self.non_trainable, means["changes"], strict=True):
-            new[MODEL + path] = old[MODEL + path] + change
+        for name, gradient in zip(self.trainable, means["gradients"], strict=True):
+            new |= self._update_weight(new, name, gradient * factor, rate)
+        for name, change in zip(self.buffers, means["changes"], strict=True):
+            new[MODEL + name] = old[MODEL + name] + change
         # A short memory at first, so that the average does not lag behind at the random start.
         decay = ops.minimum(self.train.average_decay, new[_COUNT] / (new[_COUNT] + 9))
-        for path, average in section(old, AVERAGE).items():
-            new[AVERAGE + path] = moving_average(average, new[MODEL + path], decay)
+        for name, average in section(old, AVERAGE).items():
+            new[AVERAGE + name] = moving_average(average, new[MODEL + name], decay)
         if self.scales_loss:
-            new = _unless_overflowed(old, new, means["gradients"])
-        return new, means["loss"] / weight
+            new = _skip_if_overflowed(old, new, means["gradients"])
+        return new | {STEPS: old[STEPS] + 1}, means["loss"] / weight
 
-    def _descend(
-        self, state: State, path: str, gradient: Tensor, rate: Tensor
+    def _update_weight(
+        self, state: State, name: str, gradient: Tensor, rate: Tensor
     ) -> dict[str, Tensor]:
-        value, slot_names = state[MODEL + path], self._slot_names(path)
-        decay = self.train.weight_decay if path.endswith("kernel") else 0
+        value, slot_names = state[MODEL + name], self._slot_names(name)
+        variable = self.variables[name]
+        decay = self.train.weight_decay if variable.name.endswith("kernel") else 0
         if decay and not self.optimizer.decouples_decay:
             gradient = gradient + decay * value
-        slots: Sequence[Tensor] = [state[name] for name in slot_names]
+        slots: Sequence[Tensor] = [state[slot] for slot in slot_names]
         direction, slots = self.optimizer.rule(self.train, gradient, slots, state[_COUNT])
         if decay and self.optimizer.decouples_decay:
             direction = direction + decay * value
-        return {MODEL + path: value - rate * direction, **dict(zip(slot_names, slots, strict=True))}
+        value = value - rate * direction
+        if variable.constraint:
+            value = variable.constraint(value)
+        return {MODEL + name: value, **dict(zip(slot_names, slots, strict=True))}
 
-    def _slot_names(self, path: str) -> list[str]:
-        return [f"optimizer/{slot}/{path}" for slot in self.optimizer.slots]
+    def _slot_names(self, name: str) -> list[str]:
+        return [f"optimizer/{slot}/{name}" for slot in self.optimizer.slots]
 
 
 def infer(model: keras.Model, weights: State, images: Tensor) -> Tensor:
-    """The logits that these weights give, which are named by their variables' paths."""
-    trainable = [weights[variable.path] for variable in model.trainable_variables]
-    non_trainable = [weights[variable.path] for variable in model.non_trainable_variables]
-    return model.stateless_call(trainable, non_trainable, images, training=False)[0]
+    """The logits that these weights give in inference mode."""
+    return call_model(model, weights, images).logits
 
 
-def _under(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
+def _with_prefix(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
     return {prefix + name: value for name, value in values.items()}
 
 
-def _unless_overflowed(old: State, new: State, gradients: list[Tensor]) -> dict[str, Tensor]:
+def _skip_if_overflowed(old: State, new: State, gradients: list[Tensor]) -> dict[str, Tensor]:
     """Dynamic loss scaling. The gradients are already reduced, so all devices decide alike."""
     finite = functools.reduce(ops.logical_and, [ops.all(ops.isfinite(g)) for g in gradients])
-    calm_steps = ops.where(finite, old[_CALM_STEPS] + 1, 0.0)
-    doubles = calm_steps >= _STEPS_TO_DOUBLE_SCALE
+    finite_steps = ops.where(finite, old[_FINITE_STEPS] + 1, 0.0)
+    doubles = finite_steps >= _STEPS_TO_DOUBLE_SCALE
     return {name: ops.where(finite, new[name], old[name]) for name in old} | {
         _SCALE: old[_SCALE] * ops.where(finite, ops.where(doubles, 2.0, 1.0), 0.5),
-        _CALM_STEPS: ops.where(doubles, 0.0, calm_steps),
+        _FINITE_STEPS: ops.where(doubles, 0.0, finite_steps),
     }

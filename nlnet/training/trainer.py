@@ -1,78 +1,69 @@
 """Sets a run up from its config, or from where it stopped, and hands it to the loop."""
 
 import contextlib
+import dataclasses
 import logging
+import os
+import random
+from collections.abc import Iterator
 
 import keras
 import numpy as np
 from etils import epath
 
 from nlnet import data, models
-from nlnet.config import Config, override
+from nlnet.config import Config, inherit, override
 from nlnet.errors import UserError
-from nlnet.runs import Run, RunMetadata, storage
+from nlnet.runs import Checkpoint, Run, RunMetadata, storage
 from nlnet.runs.metrics import Record
+from nlnet.runs.run import MANIFEST, NETWORK, locked
 from nlnet.runtime.interruption import Signals
 from nlnet.tasks import create_task
-from nlnet.training.engines.base import Engine, create_engine
-from nlnet.training.engines.evaluator import Evaluator
+from nlnet.training import own_model
+from nlnet.training.batch_statistics import BatchStatistics
+from nlnet.training.engines import Engine, Evaluator, create_engine
 from nlnet.training.loop import Loop
 from nlnet.training.progress import Progress
 from nlnet.training.recorder import Recorder
-from nlnet.training.restore import check_fit, model_in
-from nlnet.training.schedule import Schedule
+from nlnet.training.restore import check_shapes, model_in
+from nlnet.training.run_data import open_run_data
+from nlnet.training.schedule import Schedule, micro_batches
 from nlnet.training.step import TrainingStep
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: Config, workdir: epath.PathLike) -> Run:
-    """Trains into a run directory, from its latest checkpoint if it has one."""
+def train_run(config: Config, workdir: epath.PathLike, model: keras.Model | None = None) -> Record:
+    """Trains into a run directory, from its latest checkpoint if any. Returns the last metrics."""
     engine = create_engine(config.runtime)
-    _check_batch(config.train, engine.devices)
-    config = resolved(config)
-    source = data.open_source(config)
-    num_classes, examples = len(source.class_names), len(source.splits["train"])
-    task = create_task(config, num_classes)
-    path = epath.Path(workdir).expanduser()
-
-    keras.utils.set_random_seed(config.seed)
-    model = model_in(engine.precision, config, num_classes, source.channels, pretrained=True)
-    size = (models.count_parameters(model), models.count_macs(model, config.data.image_size))
-    run = Run(path, config, RunMetadata(source.class_names, source.channels, examples, *size))
-    run.check_directory()
-    source.check()
-
+    config = own_model.configure(config, model)
+    run, source, step, network_file = _prepare(config, storage.as_path(workdir), model, engine)
     with contextlib.ExitStack() as stack:
         stack.enter_context(engine.explained_errors())
         stack.enter_context(data.explained_errors())
         if engine.is_chief:
-            stack.enter_context(run.locked())
-        step = TrainingStep(model, task, engine)
-        first_step = _restore(run, engine, step)
-        schedule = Schedule(config.train, examples)
-        if first_step > schedule.total_steps:
-            raise UserError(
-                f"{path} is already at step {first_step}, past the {schedule.total_steps} asked "
-                "for. Raise train.epochs or train.steps, or choose a new --workdir."
-            )
+            stack.enter_context(locked(run.path))
+        checkpoint = _restore(run, engine, step)
+        first_step = checkpoint.step if checkpoint else 0
         trainer = engine.trainer(step, source, first_step)
+        if engine.is_chief:
+            run = _store(run, source, network_file)
+
+        schedule = Schedule(run.config.train, run.metadata.train_examples)
         progress = Progress(schedule, first_step, quiet=not engine.is_chief)
-        progress.say(_introduction(run, engine, first_step))
+        name = step.model.name if config.model.file else run.config.model.name
+        progress.say(_introduction(name, run, source, engine, first_step))
         if "val" not in source.splits:
             logger.warning("The validation split is empty, so this run cannot evaluate.")
-        recorder = Recorder(run, first_step, writes=engine.is_chief)
+        recorder = Recorder(run, checkpoint, writes=engine.is_chief)
+        del checkpoint  # The devices have their own copy.
+        micro_batch = step.train.batch_size // step.train.accumulate
         with Signals() as signals, recorder, progress:
             Loop(
                 engine=engine,
                 trainer=trainer,
-                evaluator=Evaluator(
-                    engine,
-                    model,
-                    task,
-                    source.class_names,
-                    config.train.batch_size // config.train.accumulate,
-                ),
+                evaluator=Evaluator(engine, step.model, step.task, source.class_names, micro_batch),
+                batch_statistics=BatchStatistics(step).recomputer(engine, source.splits["train"]),
                 validation=source.splits.get("val"),
                 schedule=schedule,
                 recorder=recorder,
@@ -81,51 +72,128 @@ def train(config: Config, workdir: epath.PathLike) -> Run:
                 step=first_step,
                 profile_steps=config.runtime.profile_steps,
             ).run()
-    progress.say(_conclusion(run, recorder.history, f"val_{task.score_name}"))
-    return run
+    progress.say(_conclusion(run, recorder.history))
+    return recorder.history[-1] if recorder.history else {"step": first_step}
 
 
-def resolved(config: Config) -> Config:
-    """The config with nothing left to the model's name or to the working directory."""
-    values = {f"model.{name}": value for name, value in models.resolve(config.model).items()}
-    return override(config, values | {"data.path": storage.absolute(config.data.path)})
+def _prepare(
+    config: Config, path: epath.Path, model: keras.Model | None, engine: Engine
+) -> tuple[Run, data.Source, TrainingStep, bytes | None]:
+    """Opens the data and builds the step, and writes nothing. The bytes are for `_store`."""
+    accumulate = micro_batches(config.train, engine.devices)
+    earlier = Run.find(path)
+    config = _resolved(config, earlier)
+    Run(path, config, RunMetadata(())).check_directory()
+    resumed = earlier if earlier and earlier.checkpoints.steps() else None
+    source = open_run_data(resumed, config, training=True) if resumed else data.open_source(config)
+    num_classes = len(source.class_names)
+    task = create_task(override(config, {"train.accumulate": accumulate}), num_classes)
 
+    network_file, precision, channels = None, engine.precision, source.channels
+    with _seeded(config.seed):
+        if config.model.file:
+            model, network_file = own_model.prepare(model, task, channels, precision, resumed)
+        else:
+            model = model_in(precision, config, num_classes, channels, pretrained=not resumed)
+    source.check()
 
-def _check_batch(train: Config, devices: int) -> None:
-    parts = devices * train.accumulate
-    if train.batch_size % parts:
-        raise UserError(
-            f"train.batch_size ({train.batch_size}) does not divide over {devices} devices with "
-            f"train.accumulate={train.accumulate}. "
-            f"Use a multiple of {parts}, such as {-(-train.batch_size // parts) * parts}."
+    if resumed:
+        metadata = resumed.metadata
+    else:
+        size = (
+            models.count_parameters(model),
+            models.count_macs(model, config.data.image_size, channels),
         )
+        examples = len(source.splits["train"])
+        metadata = RunMetadata(source.class_names, channels, examples, *size)
+    return Run(path, config, metadata), source, TrainingStep(model, task, engine), network_file
 
 
-def _restore(run: Run, engine: Engine, step: TrainingStep) -> int:
-    """Places the latest checkpoint or else the first state, and returns its step."""
-    state = step.initial_state()
-    checkpoint = run.checkpoints.latest()
+def _resolved(config: Config, earlier: Run | None) -> Config:
+    """The config with nothing left to the model's name or to the working directory."""
+    data_path = storage.absolute(config.data.path)
+    if earlier:
+        config = inherit(config, earlier.config)
+        if data_path == earlier.config.data.path:
+            data_path = earlier.find_data()
+    values = {f"model.{name}": value for name, value in models.resolve(config.model).items()}
+    return override(config, values | {"data.path": data_path})
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras's initialisers draw their seeds from `random`, which the caller may be using too."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)
+
+
+def _restore(run: Run, engine: Engine, step: TrainingStep) -> Checkpoint | None:
+    """Puts the latest checkpoint on the devices and returns it, or else the initial state."""
+    state, checkpoint = step.initial_state(), run.checkpoints.latest()
+    if not checkpoint and Run.find(run.path) and not run.checkpoints.has_none_yet():
+        raise UserError(
+            f"{run.checkpoints.folder} has no sound checkpoint, and starting again would overwrite "
+            f"{run.metrics.path}. Put the checkpoints back, or choose a new --workdir."
+        )
     first_step = checkpoint.step if checkpoint else 0
+    last_step = Schedule(run.config.train, run.metadata.train_examples).total_steps
+    if first_step > last_step:
+        raise UserError(
+            f"{run.path} is already at step {first_step}, past the {last_step} asked for. "
+            "Raise train.epochs or train.steps, or choose a new --workdir."
+        )
     steps = np.zeros(engine.shard.count, np.int64)
     steps[engine.shard.index] = first_step
     if (engine.sum_over_hosts(steps) != first_step).any():
         raise UserError(f"The hosts see different checkpoints. They must all share {run.path}.")
     if checkpoint:
-        check_fit(checkpoint.state, state)
+        check_shapes(checkpoint.state, state)
+    elif run.config.model.file and engine.shard.count > 1:  # Each host drew its own weights.
+        state = {
+            name: engine.sum_over_hosts(np.asarray(value * engine.is_chief))
+            for name, value in state.items()
+        }
     engine.place(checkpoint.state if checkpoint else state)
-    return first_step
+    return checkpoint
 
 
-def _introduction(run: Run, engine: Engine, first_step: int) -> str:
-    metadata, runtime = run.metadata, run.config.runtime
+def _store(run: Run, source: data.Source, network_file: bytes | None) -> Run:
+    """Writes config.json, the record of the splits, and a new run's own network."""
+    manifest, data_path, relative = source.manifest, run.config.data.path, ""
+    if data_path and not (storage.is_remote(data_path) or storage.is_remote(run.path)):
+        relative = os.path.relpath(data_path, storage.absolute(str(run.path)))
+    run = dataclasses.replace(
+        run, metadata=dataclasses.replace(run.metadata, relative_data_path=relative)
+    )
+    run.write_config()  # First, as it marks the directory as a run's.
+    if network_file:
+        run.write(NETWORK, network_file)
+    if manifest is None:
+        (run.path / MANIFEST).unlink(missing_ok=True)  # of a start that gave no result
+        return run
+    run.write(MANIFEST, manifest.to_bytes())
+    metadata = dataclasses.replace(
+        run.metadata,
+        training_digest=manifest.digest("train"),
+        validation_digest=manifest.digest("val"),
+    )
+    return Run.create(run.path, run.config, metadata)
+
+
+def _introduction(name: str, run: Run, source: data.Source, engine: Engine, first_step: int) -> str:
     return (
-        f"{run.config.model.name}: {metadata.parameters:,} parameters; "
-        f"{metadata.train_examples:,} training examples, {len(metadata.class_names):,} classes; "
-        f"{engine.devices} {engine.platform}, {runtime.backend}, {engine.precision}"
+        f"{name}: {run.metadata.parameters:,} parameters; "
+        f"{len(source.splits['train']):,} training examples, {len(source.class_names):,} classes; "
+        f"{engine.describe()}"
     ) + (f"\nResuming from step {first_step}." if first_step else "")
 
 
-def _conclusion(run: Run, history: list[Record], score: str) -> str:
+def _conclusion(run: Run, history: list[Record]) -> str:
+    score = run.score_key
     scored = [record for record in history if score in record]
     if not scored:
         return f"Finished: {run.path}"

@@ -1,4 +1,7 @@
+import errno
+import io
 import json
+import os
 
 import numpy as np
 import pytest
@@ -19,7 +22,7 @@ def checkpoints(tmp_path):
 
 def test_numpy_alone_reads_a_checkpoint(checkpoints):
     with np.load(checkpoints.folder / "step_00000002.npz") as stored:
-        assert json.loads(stored["header"].item()) == {"format": 1, "step": 2, "score": 0.7}
+        assert json.loads(stored["header"].item()) == {"format": 2, "step": 2, "score": 0.7}
         assert (stored["model/w"] == 2).all()
 
 
@@ -58,7 +61,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(checkpoints, damage, c
 
 
 def test_a_later_format_is_refused_rather_than_skipped(checkpoints):
-    np.savez(checkpoints.folder / "step_00000006.npz", header=json.dumps({"format": 2}))
+    np.savez(checkpoints.folder / "step_00000006.npz", header=json.dumps({"format": 3}))
     with pytest.raises(UserError, match="Upgrade nlnet"):
         checkpoints.read("latest")
 
@@ -72,3 +75,33 @@ def test_pickles_are_never_loaded(checkpoints, tmp_path):
     with pytest.raises(UserError, match="damaged"):
         checkpoints.read("6")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_cut_off_best_checkpoint_is_an_error_and_no_other_takes_its_place(checkpoints):
+    logged = Checkpoints(checkpoints.folder, lambda: {1: 0.2, 2: 0.7, 4: 0.7, 5: 0.5})
+    os.truncate(checkpoints.folder / "step_00000002.npz", 1000)
+    with pytest.raises(UserError, match=r"step_00000002\.npz is damaged"):
+        logged.read("best")
+
+
+@pytest.mark.parametrize("whole_reads_fail", [False, True])
+def test_a_network_error_is_not_damage_and_cannot_cost_the_best(
+    checkpoints, monkeypatch, whole_reads_fail
+):
+    class Flaky(io.BytesIO):
+        def read(self, size=-1):
+            if whole_reads_fail or self.tell() or size >= 0:
+                raise OSError(errno.ECONNRESET, "Connection reset")
+            return super().read()
+
+    best, path_type = checkpoints.folder / "step_00000002.npz", type(checkpoints.folder)
+    content, opened = best.read_bytes(), path_type.open
+    monkeypatch.setattr(
+        path_type, "open", lambda path, *a: Flaky(content) if path == best else opened(path, *a)
+    )
+    if whole_reads_fail:
+        with pytest.raises(OSError, match="Connection reset"):
+            checkpoints.prune(2)
+    else:
+        checkpoints.prune(2)
+    assert checkpoints.steps() == ([1, 2, 3, 4, 5] if whole_reads_fail else [2, 4, 5])

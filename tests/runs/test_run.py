@@ -1,4 +1,5 @@
 import dataclasses
+import json
 
 import pytest
 
@@ -35,9 +36,43 @@ def test_a_change_of_recipe_is_refused_with_the_fields_that_differ(run):
     ]
 
 
-def test_other_data_at_the_same_path_is_refused(run):
-    with pytest.raises(UserError, match="training examples: was 100, now 101"):
-        dataclasses.replace(run, metadata=RunMetadata(("café", "thé"), 3, 101)).check_directory()
+def test_other_starting_weights_are_refused_unless_the_first_have_gone(run, tmp_path):
+    first, second = tmp_path / "first.safetensors", tmp_path / "second.safetensors"
+    first.touch()
+    second.touch()
+    changed(run, {"model.weights": first}).write_config()
+    with pytest.raises(UserError, match=r"model\.weights"):
+        changed(run, {"model.weights": second}).check_directory()
+    first.unlink()
+    changed(run, {"model.weights": second}).check_directory()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda stored: None,
+        lambda stored: [],
+        lambda stored: stored | {"class_names": None},
+        lambda stored: stored | {"channels": None},
+        lambda stored: stored | {"format": None},
+        lambda stored: stored | {"task": None},
+        lambda stored: stored | {"train": None},
+        lambda stored: stored | {"seed": None},
+    ],
+)
+def test_a_damaged_config_is_named(run, damage):
+    path = run.path / "config.json"
+    path.write_text(json.dumps(damage(json.loads(path.read_text()))))
+    with pytest.raises(UserError, match=r"config\.json"):
+        Run.open(run.path)
+
+
+@pytest.mark.parametrize("line", [b"{}", b"\xff\xfe{", b"null", b'{"step": 2, "loss": null}'])
+def test_a_damaged_line_of_metrics_is_named(run, line):
+    with run.metrics.path.open("ab") as file:
+        file.write(line + b"\n")
+    with pytest.raises(UserError, match=r"Line 2 of .*metrics\.jsonl"):
+        run.metrics.read()
 
 
 @pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "checkpoints"])

@@ -1,7 +1,7 @@
 import pytest
 
 from nlnet.config import load
-from nlnet.training.schedule import Schedule
+from nlnet.training.schedule import Schedule, micro_batches
 
 IMAGENET, EPOCH = 1_281_167, 312
 
@@ -46,3 +46,23 @@ def test_records_fall_on_every_log_checkpoint_evaluation_and_the_end():
     assert steps == [8, 10, 15, 16, 20, 23]
     assert [step for step in steps if schedule.saves_at(step)] == [10, 15, 20, 23]
     assert [step for step in steps if schedule.evaluates_at(step)] == [10, 20, 23]
+
+
+@pytest.mark.parametrize("devices", [1, 4, 8, 16, 32])
+def test_imagenet_keeps_the_papers_groups_of_128(devices):
+    train = load("imagenet").train
+    assert (train.batch_size, devices * micro_batches(train, devices)) == (4096, 32)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"accumulate": 32}, 32),
+        ({"accumulate": 64}, 64),
+        ({"batch_size": 8}, 1),
+        ({"batch_size": 300}, 3),
+        ({"sync_batch_norm": True}, 1),
+    ],
+)
+def test_micro_batches_on_one_device(overrides, expected):
+    assert micro_batches(load("imagenet", {"train": overrides}).train, 1) == expected

@@ -10,6 +10,7 @@ from nlnet.data.source import NOISE
 from nlnet.layers.normalization import BatchNorm
 from nlnet.tasks import create_task
 from nlnet.training.engines.base import create_engine
+from nlnet.training.stateless import call_model
 from nlnet.training.step import TrainingStep
 
 RATE = 0.1
@@ -104,7 +105,7 @@ def test_moving_statistics_move_once_a_step_and_are_averaged_too():
 def test_float16_skips_a_step_that_overflows_and_halves_the_scale():
     scale = np.float32(2**30)
     first, last = states(make_step(dtype="mixed_float16"), 1, **{"loss_scale/value": scale})
-    np.testing.assert_equal(last, first | {"loss_scale/value": scale / 2})
+    np.testing.assert_equal(last, first | {"loss_scale/value": scale / 2, "optimizer/steps": 1})
 
 
 def test_float16_takes_the_float32_step_and_doubles_a_calm_scale():
@@ -113,3 +114,46 @@ def test_float16_takes_the_float32_step_and_doubles_a_calm_scale():
     expected = first[KERNEL] - RATE * gradients(first[KERNEL], first[BIAS])[0]
     np.testing.assert_allclose(last[KERNEL], expected, atol=1e-3)
     assert (last["loss_scale/value"], last["loss_scale/calm_steps"]) == (2048, 0)
+
+
+def own_step(*layers, **train):
+    model = keras.Sequential([keras.Input((1, 1, 3)), keras.layers.Flatten(), *layers])
+    values = {f"train.{name}": value for name, value in train.items()} | {"data.flip": False}
+    config = from_values("classification", values)
+    step = TrainingStep(model, create_task(config, 2), create_engine(config.runtime))
+    return step, [f"model/{name}" for name in step.trainable]
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_regularisers_add_their_gradient_once(accumulate):
+    dense = keras.layers.Dense(2, kernel_regularizer=keras.regularizers.L2(0.3))
+    step, (kernel, bias) = own_step(dense, accumulate=accumulate)
+    first, last = states(step, 1)
+    gradient = gradients(first[kernel], first[bias])[0] + 2 * 0.3 * first[kernel]
+    np.testing.assert_allclose(last[kernel], first[kernel] - RATE * gradient, atol=1e-6)
+
+
+def test_constraints_hold_after_an_update():
+    step, (kernel, _) = own_step(keras.layers.Dense(2, kernel_constraint="unit_norm"))
+    np.testing.assert_allclose(np.linalg.norm(states(step, 1)[1][kernel], axis=0), 1, rtol=1e-5)
+
+
+def test_two_layers_with_one_path_keep_their_own_weights():
+    twins = [keras.layers.Dense(3, name="twin") for _ in range(2)]
+    for twin in twins:
+        twin.build((None, 3))
+    step, names = own_step(*(keras.Sequential([twin]) for twin in twins), keras.layers.Dense(2))
+    first, last = states(step, 1)
+    assert twins[0].kernel.path == twins[1].kernel.path
+    np.testing.assert_equal([first[names[0]], first[names[2]]], [t.kernel.numpy() for t in twins])
+    assert all((first[name] != last[name]).any() for name in names)
+
+
+def test_each_dropout_layer_draws_anew_from_the_noise_and_only_in_training():
+    model = keras.Sequential([keras.Input((4000,)), *(keras.layers.Dropout(0.5) for _ in "ab")])
+    ones, noise = np.ones((1, 4000)), RNG.random((2, 1, NOISE), np.float32)
+    first, again, other = (call_model(model, {}, ones, noise[n]).logits.numpy() for n in (0, 0, 1))
+    assert (first == again).all()
+    assert np.mean(first > 0) == pytest.approx(1 / 4, abs=0.03)
+    assert np.mean(first * other > 0) == pytest.approx(1 / 16, abs=0.02)
+    np.testing.assert_equal(call_model(model, {}, ones).logits.numpy(), ones)

@@ -117,7 +117,7 @@ from nlnet.data.loaders.python_loader import ExampleSplit
 from nlnet.training.loop import Loop
 quick = ExampleSplit._stack
 ExampleSplit._stack = lambda *arguments: time.sleep(3) or quick(*arguments)
-Loop._close = lambda *_: 1 / 0
+Loop._finish_record = lambda *_: 1 / 0
 """
     _, errors = tiny.run(tiny.arguments(tmp_path), prelude=slow_reads_and_a_bug, status=1)
     assert "ZeroDivisionError" in errors

@@ -1,0 +1,55 @@
+"""A user's own network, from Python or from model.file, of which the run keeps a copy."""
+
+import tempfile
+from pathlib import Path
+
+import keras
+
+from nlnet import models
+from nlnet.config import Config, override
+from nlnet.errors import UserError
+from nlnet.runs import Run, storage
+from nlnet.runs.run import NETWORK
+from nlnet.tasks import Task
+
+
+def configure(config: Config, model: keras.Model | None) -> Config:
+    """The config, with a model.file if the network is the user's own."""
+    if model is not None:
+        if config.model.file:
+            raise UserError("Give either a model or model.file, not both.")
+        config = override(config, {"model.file": NETWORK})
+    if config.model.file and (config.model.get("weights") or config.model.get("freeze_backbone")):
+        raise UserError(
+            "Your own network brings its weights and frozen layers, so leave out model.weights "
+            "and model.freeze_backbone."
+        )
+    return config
+
+
+def prepare(
+    model: keras.Model | None, task: Task, channels: int, precision: str, resumed: Run | None
+) -> tuple[keras.Model, bytes | None]:
+    """The copy to train and, for a new run, the .keras file to store.
+
+    Every start trains what that file holds, so the user's model or file is not needed again.
+    """
+    file, size = task.config.model.file, task.config.data.image_size
+    input_shape = (size, size, channels)
+    if model is None and (not resumed or storage.as_path(file).exists()):
+        model = models.load_network(file)
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, NETWORK)
+        if model is not None:
+            models.save_network(model, copy, input_shape)
+        if not resumed:
+            network = models.load_network(copy, precision)
+            models.check_network(network, input_shape, task.logits_shape)
+            return network, copy.read_bytes()
+        network = models.load_network(resumed.path / NETWORK, precision)
+        if model is not None and not models.same_architecture(models.load_network(copy), network):
+            raise UserError(
+                f"{resumed.path} belongs to another network, which it keeps as {NETWORK}. "
+                "Choose a new --workdir, or give that network."
+            )
+        return network, None
