@@ -1,8 +1,8 @@
-"""Whether TensorFlow convolves with oneDNN on CPUs, which it settles when it is imported.
+"""Whether TensorFlow convolves with oneDNN on CPUs, which is fixed when it is imported.
 
-It does so on recent Intel CPUs only, but oneDNN is the faster on AMD's too. There are two
-exceptions in TensorFlow 2.22, where with AVX2 it falls back to plain loops that take a hundred
-times as long: a batch of one image, and a kernel's gradient on a map that is smaller than it.
+By default it does so only on recent Intel CPUs, but oneDNN is faster on AMD's too. In two cases
+it falls back to plain loops with AVX2, and is 40 to 500 times slower: a batch of one image, and a
+kernel's gradient on a feature map that is smaller than the kernel.
 """
 
 import os

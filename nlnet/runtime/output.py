@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from nlnet.runtime import environment
 
-_LINES_SHOWN = 30
+_LINES_SHOWN = 60
 # A library that aborts leaves Python no chance to print. This program sees its input close without
 # a word, and copies the file, which it was given as descriptor 1, to the real error stream.
 _SHOW_AFTER_ABORT = """import os

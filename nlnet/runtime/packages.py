@@ -11,7 +11,7 @@ from nlnet.support.extras import is_installed
 ENGINES = {"tensorflow": "TensorFlow", "jax": "JAX"}
 # For each CUDA version, the oldest driver and the lowest compute capability that it supports.
 CUDA_NEEDS = {12: (525, 5.2), 13: (580, 7.5)}
-_NEWEST_LIBTPU_FOR_TENSORFLOW = (0, 0, 14)
+_NEWEST_LIBTPU_FOR_TENSORFLOW = (0, 0, 14)  # the one that its last TPU build was made for
 
 
 def installed_engines() -> list[str]:
@@ -32,12 +32,13 @@ def supports_gpu(engine: str, gpu: Gpu) -> bool:
 
 
 def supports_tpu(engine: str, tpu_version: str) -> bool:
-    libtpu = version("libtpu")
+    libtpu = version("libtpu") or version("libtpu-nightly")
+    if not libtpu and not os.environ.get("TPU_LIBRARY_PATH"):
+        return False
     if engine == "jax":
-        return jax_may_use("tpu") and bool(libtpu or version("libtpu-nightly"))
-    return (
-        has_tensorflow_tpu() and tpu_version != "7x" and libtpu[:3] <= _NEWEST_LIBTPU_FOR_TENSORFLOW
-    )
+        return jax_may_use("tpu")
+    fits = tpu_version != "7x" and libtpu[:3] <= _NEWEST_LIBTPU_FOR_TENSORFLOW
+    return fits and has_tensorflow_tpu()
 
 
 def has_tensorflow_tpu() -> bool:

@@ -134,6 +134,8 @@ def is_export_only() -> bool:
 def _import_frameworks() -> None:
     importlib.import_module("keras")
     on_jax = choice.active_engine() == "jax"
+    if on_jax:  # also if the user imported Keras, and `select` therefore set nothing
+        environment.assign(_NO_TPU)
     if is_installed("tensorflow"):
         devices = importlib.import_module("tensorflow").config
         has_gpus = devices.list_physical_devices("GPU")  # Looking for them is noisy too.

@@ -11,7 +11,7 @@ from nlnet.data import NOISE, open_source
 from nlnet.errors import UserError
 from nlnet.ops import compilation, local_statistic
 from nlnet.runs.checkpoints import scored_weights
-from nlnet.runtime import hardware, output
+from nlnet.runtime import hardware, output, packages
 from nlnet.tasks import create_task
 from nlnet.training.engines import create_engine, tf_engine, tf_strategy
 from nlnet.training.engines.tf_strategy import create_strategy
@@ -137,6 +137,7 @@ def test_the_check_notices_a_host_fallback_and_a_second_cluster(engine):
         check(lambda x: tf.image.resize(tf.reshape(x, (1, 2, 1, 1)), (3, 3), "area"))
 
 
+@pytest.mark.skipif(packages.has_tensorflow_tpu(), reason="the reference needs XLA for CPUs")
 @pytest.mark.parametrize("options", [{}, {"statistic": "l1"}, {"mean": "sliding"}])
 def test_the_tpu_wheels_cpu_gets_the_same_gradient_without_xla(monkeypatch, options):
     x = tf.random.stateless_normal((2, 6, 6, 2), (1, 2))
