@@ -1,80 +1,53 @@
-"""One function a command. Each picks the backend, and only then imports what needs Keras."""
+"""One function for each command. The work is done by `nlnet.api` and `nlnet.studies`."""
 
 import dataclasses
 import json
 import shlex
 from argparse import Namespace
+from collections.abc import Iterable
+from typing import Any
 
-from nlnet import config as configs
-from nlnet.errors import UserError
-from nlnet.runs import Run
-from nlnet.runtime import frameworks, onednn
-from nlnet.support.extras import is_installed
+from nlnet import api, runtime
 
-_MOST_CLASSES_LISTED = 50
+_MAX_CLASSES_LISTED = 50
 
 
 def train(arguments: Namespace) -> None:
-    config = configs.load(arguments.config, arguments.overrides)
-    onednn.choose_for_run(config, training=True)
-    frameworks.start(config.runtime.backend)
-    from nlnet.training.trainer import train
-
-    train(config, arguments.workdir)
+    api.train(arguments.config, arguments.workdir, arguments.overrides)
 
 
 def eval(arguments: Namespace) -> None:
-    run = Run.open(arguments.workdir)
-    config = _for_this_machine(run.config, arguments.overrides)
-    chosen = [] if arguments.follow else [run.checkpoints.read(arguments.checkpoint)]
-    onednn.choose_for_run(config, training=False, batch_size=arguments.batch_size)
-    frameworks.start(config.runtime.backend)
-    from nlnet.training.scoring import evaluate, follow
-
-    checkpoints = follow(run, arguments.patience) if arguments.follow else iter(chosen)
-    options = (arguments.split, arguments.data, arguments.batch_size)
-    for scores in evaluate(run, config, checkpoints, *options):
-        _print_classes(scores)
+    options = _options(arguments, "workdir", "split", "data", "out", "batch_size", "overrides")
+    results: Iterable[dict[str, Any]] = (
+        api.follow(**options, patience=arguments.patience)
+        if arguments.follow
+        else [api.evaluate(**options, checkpoint=arguments.checkpoint)]
+    )
+    for scores in results:
+        _print_class_scores(scores)
         print(json.dumps(scores), flush=True)
 
 
-def export(arguments: Namespace) -> None:
-    Run.open(arguments.workdir)
-    frameworks.start("tensorflow")
-    from nlnet.serving.export import export
-
-    export(arguments.workdir, arguments.out, arguments.checkpoint, arguments.format)
-
-
 def predict(arguments: Namespace) -> None:
-    from nlnet.serving.inputs import default_batch_size
+    predictor = api.load(**_options(arguments, "workdir", "checkpoint", "batch_size", "overrides"))
+    options = _options(arguments, "top_k", "tta", "skip_bad")
+    predictor.predict_files(arguments.input, arguments.out, **options)
 
-    run = Run.open(arguments.workdir)
-    onednn.choose(arguments.batch_size or default_batch_size(run.config))
-    frameworks.start("tensorflow")
-    from nlnet.serving.predict import predict
 
-    options = (arguments.checkpoint, arguments.batch_size)
-    predict(arguments.workdir, arguments.input, arguments.out, *options)
+def export(arguments: Namespace) -> None:
+    api.export(**_options(arguments, "workdir", "out", "format", "checkpoint"))
 
 
 def summary(arguments: Namespace) -> None:
-    config = configs.load(arguments.config, arguments.overrides)
-    frameworks.start(config.runtime.backend)
-    from nlnet.cli.summary import describe
-
-    print(describe(config, arguments.classes))
+    print(api.summary(arguments.config, arguments.overrides, arguments.classes))
 
 
 def check(arguments: Namespace) -> None:
-    config = configs.load(arguments.config, arguments.overrides)
-    frameworks.start(config.runtime.backend)
-    from nlnet.checking import check_data
-
-    check_data(config, arguments.out)
+    api.check(arguments.config, arguments.out, arguments.overrides)
 
 
 def sweep(arguments: Namespace) -> None:
+    runtime.hold_no_device()
     from nlnet.studies.shipped import find_study
     from nlnet.studies.study import plan
     from nlnet.studies.sweep import run_sweep
@@ -92,28 +65,20 @@ def sweep(arguments: Namespace) -> None:
 
 
 def report(arguments: Namespace) -> None:
+    runtime.hold_no_device()
     from nlnet.studies.report import PAGE, write_report
 
     print(write_report(arguments.runs, arguments.out))
     print(f"The whole report: {arguments.out.rstrip('/')}/{PAGE}")
 
 
-def _for_this_machine(config: configs.Config, overrides: dict[str, str]) -> configs.Config:
-    """The run's config on the devices found here, in float32 as it is exported."""
-    if others := [name for name in overrides if not name.startswith("runtime.")]:
-        raise UserError(
-            f"Only runtime fields can change, not {others[0]}. For other data, use --data."
-        )
-    runtime = configs.flatten({"runtime": configs.defaults(config.task).runtime})
-    runtime["runtime.precision"] = "float32"
-    usable = [name for name in (config.runtime.backend, "tensorflow") if is_installed(name)]
-    runtime["runtime.backend"] = usable[0] if usable else "jax"
-    return configs.override(config, runtime | overrides)
+def _options(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
 
 
-def _print_classes(scores: dict[str, object]) -> None:
+def _print_class_scores(scores: dict[str, Any]) -> None:
     for title, by_class in scores.items():
-        if isinstance(by_class, dict) and len(by_class) <= _MOST_CLASSES_LISTED:
+        if isinstance(by_class, dict) and len(by_class) <= _MAX_CLASSES_LISTED:
             width = max(map(len, [*by_class, "class"]))
             print(f"{'class':<{width}}  {title}")
             for name, value in by_class.items():

@@ -53,13 +53,13 @@ def similar_fields(name: str, fields: Collection[str]) -> list[str]:
     return []
 
 
-def hint(name: str, task: str | None = None) -> str:
+def hint(name: str, task: str | None = None, prefix: str = "") -> str:
     """Returns a sentence of advice on a name that is no field of the task, or of any."""
     if name == "task":
         return "To change the task, start from another config."
     similar = [name] if name in ALL_FIELDS else similar_fields(name, ALL_FIELDS)
     if usable := [field for field in similar if not task or field in FIELDS[task]]:
-        return f"Did you mean {' or '.join(usable)}?"
+        return f"Did you mean {' or '.join(prefix + field for field in usable)}?"
     if similar:
         tasks = " and ".join(other for other, fields in FIELDS.items() if similar[0] in fields)
         return f"{similar[0]} is for {tasks} only."

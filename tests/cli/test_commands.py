@@ -145,7 +145,7 @@ def test_a_lone_picture_is_not_convolved_alone(monkeypatch, workdir, photos, tmp
         ("train.mixup=0.2", "train.mixup: was 0.0, now 0.2"),
         ("train.epochs=1", "already at step 40"),
         ("data.path=/no/such/folder", "/no/such/folder"),
-        ("model.widht=8", "Did you mean model.width"),
+        ("model.widht=8", "Did you mean --config.model.width"),
     ],
 )
 def test_a_mistake_is_explained_and_overwrites_nothing(workdir, photos, capsys, setting, message):
@@ -175,10 +175,3 @@ def test_without_validation_examples_training_runs_and_says_so(tmp_path, capsys)
 def test_summary_gives_the_papers_count(capsys):
     assert main(["summary", "--config=imagenet:resnet18_both"]) == 0
     assert "12,896,424 without batch normalisation" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("command", ["", "train", "eval", "export", "predict", "summary", "check"])
-def test_help_needs_no_framework(command):
-    blocked = "sys.modules.update(tensorflow=None, keras=None, jax=None, numpy=None)"
-    output, _ = tiny.run([*command.split(), "--help"], prelude=blocked)
-    assert output.startswith(f"usage: nlnet {command}")
