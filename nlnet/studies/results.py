@@ -13,6 +13,7 @@ from nlnet.errors import UserError
 from nlnet.runs import Run, storage
 from nlnet.runs.run import CONFIG
 from nlnet.studies.note import NOTE, Note
+from nlnet.studies.own_networks import network_name
 from nlnet.training.schedule import Schedule
 
 # These decide which examples and pixels are scored. The input size and the evaluation crop are
@@ -37,6 +38,7 @@ class Result:
 
     run: Run
     note: Note
+    network: str
     step: int
     total_steps: int
     curve: dict[float, float]  # the validation score by epoch
@@ -57,7 +59,7 @@ class Result:
             raise UserError(f"{run.metrics.path} is damaged or not nlnet's ({error!r}).") from error
         final = history[-1].get(score) if step >= total_steps else None
         speed = statistics.median(rates) if rates and not note.shared_machine else None
-        return cls(run, note, step, total_steps, curve, final, speed)
+        return cls(run, note, network_name(run), step, total_steps, curve, final, speed)
 
     @property
     def best(self) -> float | None:
@@ -75,7 +77,9 @@ class Result:
     def settings(self) -> dict[str, Any]:
         """The values that must be equal for two runs to be seeds of one config."""
         values = flatten(self.run.config) | {"training examples": self.run.metadata.train_examples}
-        return {k: value for k, value in values.items() if k not in ("seed", *_BOOKKEEPING)}
+        values["model.name"] = self.network
+        left_out = ("seed", "model.file", *_BOOKKEEPING)
+        return {name: value for name, value in values.items() if name not in left_out}
 
     @property
     def scoring(self) -> dict[str, Any]:
@@ -97,7 +101,7 @@ class Result:
 
     def digest(self, name: str) -> str:
         """Returns a split's digest, or "" if the data is known by its settings alone."""
-        return "" if self._is_generated else getattr(self.run.metadata, name, "")
+        return "" if self._is_generated else getattr(self.run.metadata, name)
 
     @property
     def _is_generated(self) -> bool:

@@ -154,12 +154,17 @@ def _setup(comparison: Comparison) -> str:
     first = comparison.groups[0]
     by_steps = any(group.settings["train.steps"] for group in comparison.groups)
     length = {"train.steps": "{:,} steps"} if by_steps else {"train.epochs": "{:,} epochs"}
+    left_out = comparison.varied + (["model.width"] if _has_own_network(comparison) else [])
     shared = [
         words.format(first.settings[name])
         for name, words in (_SETUP | length).items()
-        if name not in comparison.varied and first.settings[name] is not None
+        if name not in left_out and first.settings[name] is not None
     ]
     return f"All runs: {', '.join([f'{len(first.run.metadata.class_names):,} classes', *shared])}."
+
+
+def _has_own_network(comparison: Comparison) -> bool:
+    return any(group.run.config.model.file for group in comparison.groups)
 
 
 def _footnotes(comparison: Comparison) -> Iterator[str]:

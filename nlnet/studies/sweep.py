@@ -103,5 +103,4 @@ def _check_directory(trial: Trial) -> None:
     if (trial.path / CONFIG).exists():
         earlier = Run.open(trial.path)
         config, metadata = inherit(config, earlier.config), earlier.metadata
-        config.data.path = storage.absolute(config.data.path)
     Run(trial.path, config, metadata).check_directory()

@@ -5,6 +5,7 @@ import dataclasses
 import html.parser
 import shutil
 
+import keras
 import numpy as np
 import pytest
 from hypothesis import given
@@ -274,3 +275,38 @@ def test_a_tie_at_the_precision_shown_has_no_winner(tmp_path, no_drawing):
     assert "top-1, 80.00%, is a tie between a and b. Each of their runs beats" in page.text
     assert [row["verdict"] for row in rows.values()] == ["", "tie", "beyond the spread"]
     assert "-0.00" not in page.text
+
+
+def write_recorded(path, seed, data, training, validation, backend="auto"):
+    metadata = dataclasses.replace(METADATA, training_digest=training, validation_digest=validation)
+    fields = {"seed": seed, "data.path": data, "runtime.backend": backend}
+    write_run(path, [0.5], fields, "classify", metadata)
+
+
+def test_moved_data_and_runs_of_format_1_are_seeds_of_one_config(tmp_path):
+    write_recorded(tmp_path / "a", 0, "/old", "", "", backend="tensorflow")
+    write_recorded(tmp_path / "b", 1, "/old", "t", "v")
+    write_recorded(tmp_path / "c", 2, "/moved", "t", "v")
+    (comparison,) = compare(read_results([tmp_path])[0])
+    assert [len(group.results) for group in comparison.groups] == [3]
+
+
+def test_changed_data_at_one_path_is_told_apart(tmp_path):
+    write_recorded(tmp_path / "a", 0, "/a", "t", "v")
+    write_recorded(tmp_path / "b", 1, "/a", "cleaned", "v")
+    write_recorded(tmp_path / "c", 2, "/a", "t", "other")
+    assert sections_of(tmp_path) == {
+        "/a (validation set 1)": ["path='/a #1'", "path='/a #2'"],
+        "/a (validation set 2)": ["resnet18"],
+    }
+
+
+def test_own_networks_are_grouped_by_their_layers(tmp_path):
+    for seed, rate in enumerate([0.1, 0.1, 0.5]):
+        write_run(tmp_path / str(seed), [0.5], {"seed": seed, "model.file": "model.keras"})
+        pixels = keras.Input((2,))
+        logits = keras.layers.Dense(2)(keras.layers.Dropout(rate)(pixels))
+        keras.Model(pixels, logits).save(tmp_path / f"{seed}/model.keras")
+    (comparison,) = compare(read_results([tmp_path])[0])
+    assert [len(group.results) for group in comparison.groups] == [2, 1]
+    assert comparison.groups[0].name.startswith("model.keras #")
