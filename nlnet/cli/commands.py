@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shlex
+import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from typing import Any
@@ -39,7 +40,7 @@ def export(arguments: Namespace) -> None:
 
 
 def summary(arguments: Namespace) -> None:
-    print(api.summary(arguments.config, arguments.overrides, arguments.classes))
+    _print(api.summary(arguments.config, arguments.overrides, arguments.classes))
 
 
 def check(arguments: Namespace) -> None:
@@ -61,19 +62,25 @@ def sweep(arguments: Namespace) -> None:
         return
     run_sweep(trials, arguments.jobs)
     report = ["nlnet", "report", arguments.workdir, f"--out={arguments.workdir.rstrip('/')}/report"]
-    print(f"All runs are finished. Compare them with: {shlex.join(report)}")
+    _print(f"All runs are finished. Compare them with: {shlex.join(report)}")
 
 
 def report(arguments: Namespace) -> None:
     runtime.hold_no_device()
     from nlnet.studies.report import PAGE, write_report
 
-    print(write_report(arguments.runs, arguments.out))
-    print(f"The whole report: {arguments.out.rstrip('/')}/{PAGE}")
+    _print(write_report(arguments.runs, arguments.out))
+    _print(f"The whole report: {arguments.out.rstrip('/')}/{PAGE}")
 
 
 def _options(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names}
+
+
+def _print(text: str) -> None:
+    """Escapes what the terminal cannot show, such as a file name that is not UTF-8."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _print_class_scores(scores: dict[str, Any]) -> None:
@@ -82,4 +89,4 @@ def _print_class_scores(scores: dict[str, Any]) -> None:
             width = max(map(len, [*by_class, "class"]))
             print(f"{'class':<{width}}  {title}")
             for name, value in by_class.items():
-                print(f"{name:<{width}}  {'-' if value is None else format(value, '.4f')}")
+                _print(f"{name:<{width}}  {'-' if value is None else format(value, '.4f')}")

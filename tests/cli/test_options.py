@@ -1,5 +1,6 @@
 """The command line's options, help and refusals. Nothing here needs a framework."""
 
+import json
 import logging
 import shlex
 import subprocess
@@ -58,10 +59,11 @@ TRAIN = "train --config=quickstart --workdir=w"
         (f"{TRAIN} --epochs=3", 2, "Did you mean --config.train.epochs=3?"),
         (f"{TRAIN} --batch_size 8", 2, "Did you mean --config.train.batch_size?"),
         (f"{TRAIN} --lr=0.1", 2, "Did you mean --config.train.learning_rate=0.1?"),
-        (f"{TRAIN} --colour=red", 2, "unrecognized arguments: --colour=red"),
+        (f"{TRAIN} --workers=4", 2, "unrecognized arguments: --workers=4"),
         (f"{TRAIN} --config.epochs=3", 1, "Did you mean --config.train.epochs?"),
         (f"{TRAIN} --config.train.dice_weight=1", 1, "is for segmentation only."),
         (f"{TRAIN} --config.data.flip=maybe", 1, "must be True or False, not 'maybe'."),
+        (f"{TRAIN} --config.data.flip=(", 1, "must be True or False, not '('."),
         (f"{TRAIN} --config.data.flip=", 1, "must be True or False, not ''."),
         (f"{TRAIN} --config.train.epochs", 2, "Missing value for flag --config.train.epochs"),
         (f"{TRAIN} --flagfile=nothing", 2, "'nothing'"),
@@ -79,6 +81,14 @@ def test_a_mistake_gets_one_message(line, status, ending, capsys, tmp_path, monk
     assert capsys.readouterr().err.endswith(f"{ending}\n")
     assert not list(tmp_path.iterdir())
     assert logging.getLogger("nlnet").handlers == handlers
+
+
+def test_eval_prints_a_class_name_that_is_not_utf8(monkeypatch, capsys):
+    scores = {"top1": 1.0, "accuracy": {b"caf\xe9".decode(errors="surrogateescape"): 1.0}}
+    monkeypatch.setattr("nlnet.api.evaluate", lambda **_: scores)
+    assert main(["eval", "--workdir=w"]) == 0
+    *_, row, last = capsys.readouterr().out.splitlines()
+    assert row.startswith("caf") and json.loads(last) == scores
 
 
 def test_help_and_version_need_no_framework():
