@@ -10,8 +10,7 @@ from absl import app, flags
 
 from nlnet import runtime
 from nlnet.cli.parser import parse
-from nlnet.errors import UserError
-from nlnet.runtime.interruption import Interrupted
+from nlnet.errors import Interrupted, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from nlnet.config import Config, inherit
 from nlnet.data.factory import uses_tfds
 from nlnet.data.readers.generated import GENERATED
-from nlnet.errors import UserError
+from nlnet.errors import Interrupted, UserError
 from nlnet.runs import Run, RunMetadata, storage
 from nlnet.runs.run import CONFIG
-from nlnet.runtime.interruption import Interrupted, Signals
+from nlnet.runtime.interruption import Signals
 from nlnet.studies.note import Note
 from nlnet.studies.process import Training
 from nlnet.studies.results import Result

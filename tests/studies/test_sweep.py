@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 from nlnet.config import flatten
-from nlnet.errors import UserError
+from nlnet.errors import Interrupted, UserError
 from nlnet.runs import Run
-from nlnet.runtime.interruption import Interrupted
 from nlnet.studies import Study
 from nlnet.studies.note import Note
 from nlnet.studies.study import Trial, plan
