@@ -5,13 +5,9 @@ import threading
 from types import FrameType
 from typing import Self
 
+from nlnet.errors import Interrupted
 
-class Interrupted(Exception):
-    """The work stopped early, and is saved."""
-
-    def __init__(self, signal_number: int, what: str) -> None:
-        super().__init__(f"{what}. The same command resumes.")
-        self.exit_status = 128 + signal_number
+__all__ = ["Interrupted", "Signals"]
 
 
 class Signals:

@@ -44,21 +44,6 @@ def _is_slow(config: Config) -> bool:
     return images < FEWEST_IMAGES or _smallest_map(config) < _KERNEL_SIDE
 
 
-def choose(images_at_once: int, smallest_map: int = _KERNEL_SIDE) -> None:
-    """The user's own setting wins. `smallest_map` is a side, and matters in training only."""
-    if platform.machine() == "x86_64":
-        is_faster = images_at_once >= FEWEST_IMAGES and smallest_map >= _KERNEL_SIDE
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", str(int(is_faster)))
-
-
-def choose_for_run(config: Config, training: bool, batch_size: int | None = None) -> None:
-    if "TF_CONFIG" in os.environ:  # A device's share of the batch is not known yet.
-        return
-    batch_size = batch_size or config.train.batch_size // config.train.accumulate
-    side = _smallest_map(config) if training else _KERNEL_SIDE
-    choose(batch_size // config.runtime.cpu_devices, side)
-
-
 def _smallest_map(config: Config) -> int:
     if task_info(config).target == "mask":
         halvings = config.model.depth - 1

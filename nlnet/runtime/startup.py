@@ -40,7 +40,8 @@ def select(
     Args:
         settings: `config.runtime`.
         train_config: The whole config, if the process is about to train.
-        needs_tensorflow: For export: TensorFlow on the CPU, unless Keras is already imported.
+        needs_tensorflow: For export: TensorFlow on the CPU, unless Keras is already imported
+            or this is a user's program whose engine would be JAX.
 
     Returns:
         "tensorflow" or "jax".
@@ -53,6 +54,8 @@ def select(
         active = choice.active_engine()
         if needs_tensorflow:
             choice.require("tensorflow")
+            # A program that may go on to train on JAX keeps it, and exports in a child process.
+            needs_tensorflow = _process.is_ours or choice.choose_engine(settings) != "jax"
         engine = (active or "tensorflow") if needs_tensorflow else choice.choose_engine(settings)
         if active:
             if active == "tensorflow" and train_config is not None:

@@ -24,10 +24,10 @@ class Training:
     def __init__(self, trial: Trial, shares_machine: bool) -> None:
         self.trial, self.log, self.last_line = trial, trial.path / LOG, ""
         self._append(f"$ {shlex.join(trial.command)}\n")
-        environment = runtime.child_environment() | {"PYTHONUNBUFFERED": "1"}
+        variables = {"PYTHONUNBUFFERED": "1"} | (_SHARING if shares_machine else {})
         self.process = subprocess.Popen(
             trial.command,
-            env=environment | (_SHARING if shares_machine else {}),
+            env={**runtime.child_environment(), **variables},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -55,6 +55,14 @@ def test_an_idle_tensorflow_leaves_the_tpu_to_others(machine, libtpu, set_up):
     assert runtime.child_environment() == before
 
 
+def test_an_export_leaves_a_program_its_gpu_engine(machine):
+    machine.add_gpus(9.0)
+    machine.install("jax-cuda12-plugin")
+    assert runtime.select(machine.settings(), needs_tensorflow=True) == "jax"
+    runtime.own_process()
+    assert runtime.select(machine.settings(), needs_tensorflow=True) == "tensorflow"
+
+
 @pytest.mark.parametrize(("engine", "hidden"), [("jax", 1), ("tensorflow", 0)])
 def test_jax_has_the_accelerators_to_itself(machine, monkeypatch, engine, hidden):
     framework = mock.Mock()

@@ -42,7 +42,7 @@ from jax._src import xla_bridge
 assert xla_bridge.backends_are_initialized() == {on_jax}, "Only the engine may take devices."
 print("The first command has ended.", flush=True)
 """
-RESNET = {"model.width": 8, "data.examples": 32, "train.batch_size": 8, "train.steps": 2}
+RESNET = {"model.width": 2, "data.examples": 32, "train.batch_size": 8, "train.steps": 2}
 
 
 def resnet_arguments(workdir):

@@ -13,6 +13,7 @@ from nlnet.ops import compilation, local_statistic
 from nlnet.runs.checkpoints import scored_weights
 from nlnet.runtime import hardware, output, packages
 from nlnet.tasks import create_task
+from nlnet.training.batch_statistics import BatchStatistics
 from nlnet.training.engines import create_engine, tf_engine, tf_strategy
 from nlnet.training.engines.tf_strategy import create_strategy
 from nlnet.training.restore import model_in
@@ -109,13 +110,11 @@ def test_each_step_is_one_tpu_cluster_with_no_host_fallback(engine, monkeypatch,
     step = TrainingStep(model, create_task(config, classes), engine)
     engine.place(step.initial_state())
 
-    def measure(weights, batch):
-        return engine.mean_over_devices(infer(model, weights, batch["image"]))
-
+    statistics = BatchStatistics(step)
     calls = {
         "training": lambda: engine.trainer(step, source, 0)(np.ones(2, np.float32)),
         "evaluation": lambda: next(engine.scorer(model)(train, 4)),
-        "averager": lambda: engine.averager(measure, train, 1)(),
+        "averager": lambda: statistics.recomputer(engine, train)({}),
     }
     for kind, call in calls.items():
         graph = tpu_tracing.graph_of(call, monkeypatch)
