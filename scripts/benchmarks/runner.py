@@ -64,31 +64,29 @@ class Benchmark:
 def measure(implementations: Sequence[Implementation], rounds: int) -> list[Measurement]:
     """Interleaves the trials, so that noise on the machine affects all alike."""
     outputs = [implementation.first_run() for implementation in implementations]
-    trials = [(c, max(round(_SECONDS_PER_TRIAL / c.seconds(1)), 1)) for c in implementations]
-    seconds = np.median([[c.seconds(times) for c, times in trials] for _ in range(rounds)], axis=0)
-    return list(map(Measurement, outputs, seconds, (c.memory for c in implementations)))
+    trials = [
+        (each, max(round(_SECONDS_PER_TRIAL / each.seconds(1)), 1)) for each in implementations
+    ]
+    seconds = np.median(
+        [[each.seconds(times) for each, times in trials] for _ in range(rounds)], axis=0
+    )
+    return list(map(Measurement, outputs, seconds, (each.memory for each in implementations)))
 
 
 def run_benchmarks(benchmarks: Iterable[Benchmark], rounds: int, timeout: float) -> bool:
     """Prints a table for each benchmark, and returns whether all results agree."""
     deadline = time.monotonic() + timeout
     benchmarks = list(benchmarks)
-    implementations = [
-        implementation
-        for benchmark in benchmarks
-        for implementation in benchmark.implementations.values()
-    ]
-    while time.monotonic() < deadline and not all(c.is_ready() for c in implementations):
+    implementations = [each for b in benchmarks for each in b.implementations.values()]
+    while time.monotonic() < deadline and not all(each.is_ready() for each in implementations):
         time.sleep(0.2)
     # The other processes go first, because XLA does not give a GPU's memory back.
     results: dict[object, Measurement | None] = {
-        c: c.measure(rounds) for c in implementations if not isinstance(c, Implementation)
+        each: each.measure(rounds)
+        for each in implementations
+        if not isinstance(each, Implementation)
     }
-    in_process = [
-        implementation
-        for implementation in implementations
-        if isinstance(implementation, Implementation)
-    ]
+    in_process = [each for each in implementations if isinstance(each, Implementation)]
     results.update(zip(in_process, measure(in_process, rounds), strict=True))
     agreements = [_compare(benchmark, results) for benchmark in benchmarks]
     return all(agreements)

@@ -67,7 +67,7 @@ start() {
   if [ -e "$folder/log" ]; then mv "$folder/log" "$folder/previous.log"; fi
   echo "$description" >"$folder/command"
   echo "$id" >"$folder/id"
-  setsid bash -c "$(declare -f supervise); supervise \"\$@\"" job "$folder" "$@" \
+  PYTHONUNBUFFERED=1 setsid bash -c "$(declare -f supervise); supervise \"\$@\"" job "$folder" "$@" \
     </dev/null >"$folder/log" 2>&1 &
   exec 9>&-
   while is_running "$name" && [ ! -s "$folder/pid" ]; do sleep 0.1; done
