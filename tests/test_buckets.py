@@ -196,7 +196,6 @@ def test_a_run_from_start_to_export(tmp_path, monkeypatch):
         "data.image_size": 8,
         "train.batch_size": 4,
         "train.log_steps": 1,
-        "train.keep_checkpoints": 1,
     }
     for through, steps in ("tensorflow", 2), ("fsspec", 4):
         buckets.mount(monkeypatch, through)

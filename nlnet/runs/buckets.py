@@ -85,7 +85,8 @@ class BucketPath(gpath.PosixGPath):
             if "b" in mode:
                 yield file
             else:
-                text = io.TextIOWrapper(file, **options | {"encoding": "utf-8"})
+                options["encoding"] = "utf-8"
+                text = io.TextIOWrapper(file, **options)
                 yield text
                 text.detach()  # Flushes, and leaves the file open.
 

@@ -194,6 +194,7 @@ def test_a_tensorflow_slice_has_one_trainer_and_a_server_on_each_host(tpu):
     assert (trainer["WORKER"], trainer["TPU_LOAD_LIBRARY"]) == ("0", "0")
     assert trainer["TPU_NAME"] == "grpc://10.0.0.1:8470,grpc://10.0.0.2:8470,grpc://10.0.0.3:8470"
     assert sorted(server["WORKER"] for server in servers) == ["0", "1", "2"]
+    assert (ROOT / servers[0]["arguments"][1].replace(".", "/")).with_suffix(".py").exists()
     assert all(map(has_ended, servers))
 
 
