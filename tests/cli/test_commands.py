@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from nlnet.cli import main
 from nlnet.runs import Checkpoint, Run
-from nlnet.training.scoring import evaluate, follow
+from nlnet.training.following import new_checkpoints
 from tests.training import tiny
 
 COLOURS = {"blue": (30, 30, 220), "red": (220, 30, 30)}
@@ -99,20 +99,43 @@ def test_eval_takes_other_splits_data_and_checkpoints(workdir, photos, tmp_path,
     }
 
 
+def test_eval_finds_moved_data_and_writes_where_it_is_told(workdir, photos, tmp_path, capsys):
+    moved = shutil.copytree(photos, tmp_path / "moved")
+    (moved / "val/red/0.jpg").unlink()
+    scored = scores(capsys, workdir, f"--config.data.path={moved}", f"--out={tmp_path / 'out'}")
+    assert scored["examples"] == 13
+    assert json.loads((tmp_path / "out/scores.json").read_text()) == scored
+
+
+def test_predict_passes_its_options_on(workdir, photos, tmp_path):
+    folder = shutil.copytree(photos / "test/red", tmp_path / "in")
+    (folder / "cut.jpg").write_bytes((folder / "0.jpg").read_bytes()[:100])
+    command = ["predict", f"--workdir={workdir}", f"--input={folder}", f"--out={tmp_path / 'out'}"]
+    assert main(command) == 1
+    assert (
+        main([*command, "--skip_bad", "--top_k=2", "--tta", "--config.runtime.compile=False"]) == 0
+    )
+    _, *rows = (tmp_path / "out/predictions.csv").read_text().splitlines()
+    assert len(rows) == 2 and all(row.index("red") < row.index("blue") for row in rows)
+
+
 def test_following_yields_new_checkpoints_until_the_last(workdir, tmp_path):
     finished = Run.open(workdir)
     run = Run.create(tmp_path, finished.config, finished.metadata)
     run.checkpoints.write(Checkpoint(5, {}))
-    checkpoints = follow(run, patience_seconds=100)
+    checkpoints = new_checkpoints(run, patience_seconds=100)
     assert next(checkpoints).step == 5
     threading.Timer(0.1, run.checkpoints.write, [Checkpoint(40, {})]).start()
     assert [checkpoint.step for checkpoint in checkpoints] == [40]
 
 
-def test_each_checkpoint_in_a_row_is_scored_with_its_own_weights(workdir):
+def test_each_checkpoint_in_a_row_is_scored_with_its_own_weights(workdir, monkeypatch, capsys):
     run = Run.open(workdir)
     checkpoints = [run.checkpoints.read(which) for which in ("best", "latest")]
-    losses = {s["step"]: s["loss"] for s in evaluate(run, run.config, iter(checkpoints))}
+    monkeypatch.setattr("nlnet.training.following.new_checkpoints", lambda *_: checkpoints)
+    assert main(["eval", f"--workdir={workdir}", "--follow"]) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
+    losses = {scored["step"]: scored["loss"] for scored in map(json.loads, lines)}
     recorded = {record["step"]: record["val_loss"] for record in tiny.history(workdir)}
     assert len(losses) == 2
     assert losses == pytest.approx({step: recorded[step] for step in losses}, rel=1e-4)
