@@ -30,14 +30,14 @@ def reloaded(model, path, precision="float32"):
     return models.load_network(path, precision)
 
 
-def edit_config(path, edit):
+def edit_config(path, edit, name="config.json"):
     with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    config = json.loads(members["config.json"])
+        members = {member: archive.read(member) for member in archive.namelist()}
+    config = json.loads(members[name])
     edit(config)
     with zipfile.ZipFile(path, "w") as archive:
-        for name, content in (members | {"config.json": json.dumps(config)}).items():
-            archive.writestr(name, content)
+        for member, content in (members | {name: json.dumps(config)}).items():
+            archive.writestr(member, content)
 
 
 @every_kind
@@ -234,3 +234,27 @@ def test_narrow_pointwise_convolutions_never_reach_the_backend_with_a_stride(pat
         convolutions = [op for op in graph.get_operations() if op.type == "Conv2D"]
         pointwise = [op for op in convolutions if op.inputs[1].shape[0] == 1]
         assert {tuple(op.get_attr("strides")) for op in pointwise} == {(1, 1, 1, 1)}
+
+
+def test_a_backbone_in_inference_mode_leaves_the_layers_after_it_in_training_mode(path):
+    class Transfer(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.backbone = keras.Sequential([layers.Dropout(0.9)])
+            self.dropout = layers.Dropout(0.5)
+
+        def call(self, x):
+            return self.dropout(self.backbone(x, training=False))
+
+    copy = reloaded(Transfer(), path)
+    ones = np.ones((20, *own.SHAPE), np.float32)
+    assert np.mean(np.asarray(copy(ones, training=True)) > 0) == pytest.approx(0.5, abs=0.05)
+    np.testing.assert_array_equal(copy(ones, training=False), ones)
+
+
+def test_a_file_of_an_earlier_keras_still_trains_with_dropout(path):
+    x = keras.Input((1000,))
+    keras.Model(x, layers.Dropout(0.5)(x, training=False)).save(path)  # as Keras 3.12 records it
+    edit_config(path, lambda metadata: metadata.update(keras_version="3.12.0"), "metadata.json")
+    kept = np.asarray(models.load_network(path)(np.ones((4, 1000)), training=True)) > 0
+    assert kept.mean() == pytest.approx(0.5, abs=0.05)

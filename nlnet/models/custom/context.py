@@ -13,7 +13,8 @@ from nlnet.models.custom.checks import check_outputs
 from nlnet.models.custom.copying import copy_operation, copy_state
 from nlnet.models.custom.placement import Choice, Placement, producer
 from nlnet.models.custom.serialization import custom_objects
-from nlnet.models.structure import Node, graph_of, nodes
+from nlnet.models.custom.training_mode import confine_training_argument, is_confined
+from nlnet.models.structure import Node, all_layers, graph_of, nodes
 from nlnet.ops.types import Tensor
 
 _NO_CROP = ((0, 0), (0, 0))
@@ -68,6 +69,9 @@ def add_context(
     grown._trainable = True  # a frozen model would hide its new weights; its layers stay frozen
     for original, copy in rewriter.copies.items():
         copy_state(original, copy)
+    if is_confined(model):
+        for layer in all_layers(grown):
+            confine_training_argument(layer)
     if custom and len(graph.inputs) == 1 and None not in graph.inputs[0].shape[1:]:
         check_outputs(model, grown, graph.inputs[0].shape[1:])
     return grown

@@ -18,6 +18,7 @@ from nlnet.layers.normalization import allow_synchronization
 from nlnet.models.custom.checks import build_network, check_copy
 from nlnet.models.custom.precision import with_precision
 from nlnet.models.custom.serialization import custom_objects, recovered_arguments, safe_config
+from nlnet.models.custom.training_mode import confine_training_argument, without_recorded_defaults
 from nlnet.models.strided import subsample_before_pointwise
 from nlnet.models.structure import all_layers, set_trainable_flags, trainable_flags, unwrap
 from nlnet.ops.types import Shape
@@ -91,6 +92,7 @@ def load_network(path: epath.PathLike, precision: str = "float32") -> keras.Mode
     failure = f"{path} is damaged or no Keras 3 model. Write it with model.save('model.keras')."
     model = _from_bytes(path.read_bytes(), failure)
     for layer in all_layers(model):
+        confine_training_argument(layer)
         if isinstance(layer, keras.layers.BatchNormalization):
             allow_synchronization(layer)
     subsample_before_pointwise(model)
@@ -121,9 +123,11 @@ def _from_bytes(content: bytes, failure: str) -> keras.Model:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(item.file_size for item in archive.infolist()) > _MAX_EXPANSION * len(content):
                 raise ValueError(f"It unpacks to over {_MAX_EXPANSION} times its size.")
-            notes = json.loads(archive.read(_METADATA)).get("nlnet", {})
+            metadata = json.loads(archive.read(_METADATA))
+            notes = metadata.get("nlnet", {})
             custom = _known_objects(notes.get("id"))
             config = safe_config(json.loads(archive.read(_CONFIG)), custom)
+            config = without_recorded_defaults(config, metadata["keras_version"])
             checked = _replace_member(archive, _CONFIG, config)
         # The scope also overrides keras.config.enable_unsafe_deserialization().
         with serialization_lib.SafeModeScope(True), warnings.catch_warnings():
