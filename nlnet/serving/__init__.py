@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from nlnet.serving.formats import FORMATS
 
 if TYPE_CHECKING:
-    from nlnet.serving.exporting import export_run
+    from nlnet.serving.export import export_run
     from nlnet.serving.predictor import Predictor
 
 __all__ = ["FORMATS", "Predictor", "export_run"]
 
 # Imported on first use, so that `serving.output` and `FORMATS` need no framework.
-_MODULES = {"Predictor": "predictor", "export_run": "exporting"}
+_MODULES = {"Predictor": "predictor", "export_run": "export"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,8 +8,6 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import cloudpickle
-
 from nlnet import runtime
 from nlnet.config import runtime_settings
 from nlnet.errors import UserError
@@ -23,8 +21,10 @@ _MODEL, _JOB, _ERROR = "model.keras", "job.pickle", "error.txt"
 
 def write(format: str, exportable: "Exportable", folder: Path) -> None:
     """Does `FORMATS[format].write(exportable, folder)` with Keras on TensorFlow."""
+    import cloudpickle
+
     from nlnet.models import save_network
-    from nlnet.models.serialization import custom_objects
+    from nlnet.models.custom.serialization import custom_objects
 
     try:  # Classes from the user's script or notebook travel whole, since the child lacks them.
         job = cloudpickle.dumps((exportable._replace(model=None), custom_objects(exportable.model)))

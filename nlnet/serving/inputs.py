@@ -109,8 +109,3 @@ def _is_special(path: str) -> bool:
 
 def _is_inside(path: epath.PathLike, folder: epath.PathLike) -> bool:
     return PurePath(absolute(os.fspath(path))).is_relative_to(absolute(os.fspath(folder)))
-
-
-def default_batch_size(config: object) -> int:
-    """For the command line, until it calls `nlnet.load`: batches are padded to this."""
-    return 2

@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from nlnet.config import Config, defaults
-from nlnet.errors import UserError
+from nlnet.errors import UserError, as_user_errors
 from nlnet.runs import Run
 from nlnet.runs.checkpoints import MODEL
 from nlnet.serving.images import as_list, to_pixels
@@ -20,7 +20,7 @@ from nlnet.serving.output import Output
 from nlnet.support.progress import progress_bar
 from nlnet.tasks.answers import create_answers
 from nlnet.training.engines import create_engine
-from nlnet.training.restore import restore_model
+from nlnet.training.restore import restore_model, run_model
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +61,10 @@ class Predictor:
         self.class_names = list(run.metadata.class_names)
         engine.place({MODEL + name: array for name, array in chosen.weights().items()})
         self._answers = create_answers(run.config, run.metadata.class_names)
+        # The engine brings its own copy of the weights.
+        model = self.model if engine.precision == "float32" else run_model(run, engine.precision)
         self._network = BatchedNetwork(
-            engine, self.model, self._answers.preprocess, run.metadata.channels, batch_size
+            engine, model, self._answers.preprocess, run.metadata.channels, batch_size
         )
         self._trained_with_flips = run.config.data.flip
         logger.info("Predicting with step %d on %s", chosen.step, engine.describe())
@@ -93,6 +95,7 @@ class Predictor:
 
         return self._answers.predict(self._network, load, range(len(images)), top_k, tta)
 
+    @as_user_errors()
     def predict_files(
         self,
         source: epath.PathLike,

@@ -53,6 +53,8 @@ FILES = [
     encoded(IMAGES[0], "PNG", "P"),
     encoded(IMAGES[1], "PNG", "L"),
     encoded(photo(30, 45, channels=4), "PNG"),
+    encoded(IMAGES[2], "BMP"),
+    encoded(IMAGES[0], "GIF"),
 ]
 OF_TWO_SIZES = [FILES[0], encoded(photo(50, 20), "PNG")]
 TILE_FILES = [encoded(TILES[0, ..., 0], "PNG"), encoded(photo(40, 40), "PNG")]
