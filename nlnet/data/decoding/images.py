@@ -12,12 +12,11 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from etils import epath
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from nlnet.data.preprocess import to_8_bits
 from nlnet.errors import UserError
-from nlnet.runs.storage import is_remote
+from nlnet.runs.storage import as_path, is_remote
 from nlnet.support.extras import import_extra
 
 Location = str | os.PathLike[str]
@@ -195,7 +194,7 @@ def open_file(path: Location) -> IO[bytes]:
     name = os.fspath(path)
     with _naming_errors(name):
         if is_remote(name):
-            return io.BytesIO(epath.Path(name).read_bytes())
+            return io.BytesIO(as_path(name).read_bytes())
         if not stat.S_ISREG(os.stat(name).st_mode):
             raise UserError(
                 f"{name} is not a regular file, but a folder, pipe, socket or device. "
