@@ -44,7 +44,7 @@ class Section(ConfigDict):
     @classmethod
     def create(cls, task: str, name: str) -> "Section":
         section = cls(type_safe=False)
-        vars(section).update(_task=task, _name=name)  # Plain assignment would make fields.
+        section.__dict__.update(_task=task, _name=name)  # Plain assignment would make fields.
         return section
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -57,11 +57,11 @@ class Section(ConfigDict):
             self._follow(self._recipe)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)  # ConfigDict's own drops the recipe from copies and pickles.
-        vars(self)["_fields"] = dict(state["_fields"])
+        self.__dict__.update(state)  # ConfigDict's own drops the recipe from copies and pickles.
+        self.__dict__["_fields"] = dict(state["_fields"])
 
     def _follow(self, recipe: Recipe) -> None:
-        vars(self)["_recipe"] = recipe
+        self.__dict__["_recipe"] = recipe
         if str(self.optimizer) in USUAL_RATES:  # The check refuses any other.
             for name, value in recipe.values_for(self.optimizer).items():
                 super().__setitem__(name, value)

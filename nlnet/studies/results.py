@@ -101,7 +101,10 @@ class Result:
 
     def digest(self, name: str) -> str:
         """Returns a split's digest, or "" if the data is known by its settings alone."""
-        return "" if self._is_generated else getattr(self.run.metadata, name)
+        digest = "" if self._is_generated else getattr(self.run.metadata, name)
+        # A digest does not cover masks, so the same images elsewhere may have other ones.
+        has_masks = task_info(self.run.config).target == "mask"
+        return f"{digest} in {self.data_name}" if digest and has_masks else digest
 
     @property
     def _is_generated(self) -> bool:

@@ -301,6 +301,13 @@ def test_changed_data_at_one_path_is_told_apart(tmp_path):
     }
 
 
+def test_the_same_images_with_other_masks_are_other_data(tmp_path):
+    metadata = dataclasses.replace(METADATA, training_digest="t", validation_digest="v")
+    for name in ("coarse", "fine"):
+        write_run(tmp_path / name, [0.5], {"data.path": f"/{name}"}, "segment", metadata)
+    assert list(sections_of(tmp_path)) == ["/coarse", "/fine"]
+
+
 def test_own_networks_are_grouped_by_their_layers(tmp_path):
     for seed, rate in enumerate([0.1, 0.1, 0.5]):
         write_run(tmp_path / str(seed), [0.5], {"seed": seed, "model.file": "model.keras"})
