@@ -27,7 +27,7 @@ train() {
 train 4
 cp run/metrics.jsonl first_start.jsonl
 train 8
-nlnet eval --workdir=run >scores.json
+nlnet eval --workdir=run | tail -n 1 >scores.json
 nlnet predict --workdir=run --input="$photos" --out=predictions
 nlnet export --workdir=run --out=exported
 
