@@ -35,6 +35,10 @@ def to_pixels(image: Any, channels: int, name: str) -> np.ndarray:
     if isinstance(image, Image.Image):
         _check_not_empty(name, image.height, image.width)
         with _PILLOW_LOCK:
+            # Pillow misses the transparent colour of a PNG that is not 8-bit; its file tells.
+            file = getattr(image, "fp", None)  # None once it is loaded
+            if file and image.format == "PNG" and "transparency" in image.info and not image.tell():
+                return read_image(name, channels, file)
             return from_pillow(image, channels, name)
     if hasattr(image, "__array__"):
         return _from_array(np.asarray(image), channels, name)

@@ -1,8 +1,12 @@
 """A PIL image or an array gives the pixels of its file."""
 
+import io
+import struct
+import zlib
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from nlnet.data.decoding.images import read_image
 from nlnet.errors import UserError
@@ -37,7 +41,17 @@ def test_a_turned_transparent_palette_image_is_read_as_its_file_and_left_alone(t
     image = Image.open(path)
     for _ in range(2):
         np.testing.assert_array_equal(to_pixels(image, 3, "it"), read_image(path))
+        image.load()
     assert (image.mode, image.size, image.getexif()[274]) == ("P", (9, 6), 6)
+
+
+def test_a_2_bit_png_keeps_its_transparent_grey():
+    file = io.BytesIO(b"\x89PNG\r\n\x1a\n")
+    file.seek(0, io.SEEK_END)
+    header, row = struct.pack(">IIBBBBB", 4, 1, 2, 0, 0, 0, 0), zlib.compress(b"\0\x1b")
+    for kind, data in (b"IHDR", header), (b"tRNS", b"\0\1"), (b"IDAT", row), (b"IEND", b""):
+        PngImagePlugin.putchunk(file, kind, data)
+    assert to_pixels(Image.open(file), 1, "it").ravel().tolist() == [0, 255, 170, 255]
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.float32])
