@@ -29,7 +29,7 @@ BOTTOM_TO_TOP = [
         "data",
         "tasks",
     ),
-    *("training", "checking", "serving", "api", "studies", "cli", "__main__"),
+    *("training", "checking", "serving", "api", "studies", "cli", "__init__", "__main__"),
 ]
 
 

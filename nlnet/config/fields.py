@@ -28,6 +28,8 @@ class Field:
     help: str
     rule: Rule = Rule("", lambda _: True)
     many: bool = False
+    pair: bool = False  # It is one value or two, and two equal ones become one.
+    words: tuple[str, ...] = ()  # allowed in place of a value
 
 
 def one_of(*choices: str) -> Rule:
@@ -40,6 +42,7 @@ def between(low: float, high: float) -> Rule:
 
 POSITIVE = Rule("above 0", lambda value: 0 < value < math.inf)
 NOT_NEGATIVE = Rule("0 or more", lambda value: 0 <= value < math.inf)
+FINITE = Rule("finite", math.isfinite)
 FRACTION = Rule("at least 0 and below 1", lambda value: 0 <= value < 1)
 WINDOW = Rule(f"odd, from 1 to {MAX_WINDOW}", lambda n: n % 2 == 1 and 1 <= n <= MAX_WINDOW)
 STATISTIC = one_of("std", "variance", "l1")
@@ -55,7 +58,11 @@ _COMMON = {
     "model.mean": Field(str, "centered", "Which local mean NLConv subtracts", one_of("centered", "sliding")),
     "data.path": Field(str, "", "A folder or an .npz file; for a TFDS set, its data directory"),
     "data.tfds_name": Field(str, "", "The TensorFlow Datasets name, for source tfds or auto"),
-    "data.image_size": Field(int, 224, "The side of the square that the network sees", between(1, MAX_IMAGE_SIZE)),
+    "data.image_size": Field(int, 224, "What the network sees: the side of a square, or HEIGHT,WIDTH", between(1, MAX_IMAGE_SIZE), pair=True),
+    "data.value_range": Field(float, None, "LOW,HIGH become black and white in files of more than 8 bits; one pair, or one for each channel. None measures the training data", FINITE, many=True, words=("dtype", "per_file")),
+    "data.images": Field(str, "", "A folder or a glob pattern under data.path that holds the images"),
+    "data.labels": Field(str, "", "A CSV or a COCO file under data.path"),
+    "data.stratify": Field(bool, None, "An automatic split puts each class of two or more examples on both sides; None does so in a new run"),
     "data.val_fraction": Field(float, 0.2, "The share held out when the data has no validation split", FRACTION),
     "data.examples": Field(int, 2048, "Training examples in a generated set", POSITIVE),
     "data.cache_gb": Field(float, 0.0, "Memory for keeping decoded images between epochs; 0 is off", NOT_NEGATIVE),
@@ -105,10 +112,14 @@ _CLASSIFICATION = {
     "model.weights": Field(str, "", "Start from a Hugging Face id, a safetensors file or a run directory"),
     "model.freeze_backbone": Field(bool, False, "Train only the head and the added NLConv and NLPool weights"),
     "data.source": Field(str, "auto", "The reader; auto is tfds if tfds_name is set and path is empty or a TFDS directory, else folders or .npz", one_of("auto", "tfds", "textures")),
+    "data.file_column": Field(str, "", "The CSV's column of files; empty finds it"),
+    "data.label_column": Field(str, "", "The CSV's column of labels; empty finds it"),
+    "data.split_column": Field(str, None, "The CSV's column of splits; None finds it, and empty is none"),
+    "data.group_column": Field(str, None, "The CSV's column of groups (patient, scene) that each stay in one split; None finds it, and empty is none"),
     "data.crop": Field(str, "resized", "Training crop: a random area and aspect, a shift of the zero-padded image, or none", one_of("resized", "padded", "none")),
     "data.min_crop_area": Field(float, 0.08, "Smallest share of the image in a resized crop", between(0.01, 1)),
     "data.crop_padding": Field(int, 4, "Largest shift of a padded crop, in pixels", NOT_NEGATIVE),
-    "data.eval_crop": Field(float, 0.875, "Evaluation takes the centre square of this share of the short side", between(0.1, 1)),
+    "data.eval_crop": Field(float, 0.875, "Evaluation takes this share of the largest centred box of the network's shape", between(0.1, 1)),
     "train.label_smoothing": Field(float, 0.0, "Share of each label that is spread over all classes", FRACTION),
     "train.mixup": Field(float, 0.0, "Mixup's alpha; 0 is off", NOT_NEGATIVE),
     "train.cutmix": Field(float, 0.0, "CutMix's alpha; 0 is off. With both on, each takes half of the examples", NOT_NEGATIVE),
@@ -126,6 +137,8 @@ _SEGMENTATION = {
     "model.activation": Field(str, None, "The non-linearity", one_of("prelu", "relu")),
     "model.diagonal": Field(str, "down_right", "Direction of TSC's third shift", one_of("down_right", "up_left")),
     "data.source": Field(str, "auto", "The reader; auto is tfds if tfds_name is set and path is empty or a TFDS directory, else folders or .npz", one_of("auto", "tfds", "rectangles", "voc", "carla", "inria", "landcoverai", "covid_ct")),
+    "data.masks": Field(str, "", "A folder or a glob pattern for the masks; what the wildcards match pairs them with data.images"),
+    "data.mask_encoding": Field(str, None, "How masks hold their classes; None works it out from the data", one_of("ids", "binary", "format1")),
     "data.num_classes": Field(int, None, "Mask ids run from 0 to one below this; None takes it from the reader or the names", between(2, 256)),
     "data.class_names": Field(str, (), "A name for each id", many=True),
     "data.ignore_label": Field(int, 255, "The mask id that is neither learnt nor scored; -1 for none", between(-1, 65535)),

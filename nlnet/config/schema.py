@@ -1,5 +1,6 @@
 """Makes configs from the table of fields, and checks them against it."""
 
+import operator
 import os
 import re
 from collections.abc import Mapping
@@ -52,6 +53,12 @@ def set_optimizer(config: ConfigDict, optimizer: str, **values: float) -> None:
 def task_info(config: ConfigDict) -> TaskInfo:
     """Returns the config's kind of target, its main score and its fields."""
     return TASKS[config.task]
+
+
+def image_size(config: ConfigDict) -> tuple[int, int]:
+    """Returns the (height, width) that the network sees."""
+    size = config.data.image_size
+    return size if isinstance(size, tuple) else (size, size)
 
 
 def flatten(tree: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
@@ -117,6 +124,11 @@ def check(config: ConfigDict) -> ConfigDict:
             "train.sync_batch_norm cannot span micro-batches, which run one after another. "
             "Turn it off, or set train.accumulate=1."
         )
+    limits = config.data.value_range
+    if isinstance(limits, tuple) and not (
+        limits and len(limits) % 2 == 0 and all(map(operator.lt, limits[::2], limits[1::2]))
+    ):
+        raise UserError(f"data.value_range must be LOW,HIGH with LOW below HIGH, not {limits}.")
     return config
 
 
@@ -145,6 +157,11 @@ def _checked(name: str, field: Field, value: Any) -> Any:
     value = _plain(value)
     if value is None and field.default is None:
         return None
+    if isinstance(value, str) and value in field.words:
+        return value
+    if field.pair and isinstance(value, list | tuple) and len(value) in (1, 2):
+        pair = tuple(_checked_item(name, field, _plain(item)) for item in value)
+        return pair if len(set(pair)) == 2 else pair[0]
     if not field.many:
         return _checked_item(name, field, value)
     items = value if isinstance(value, list | tuple | range) else [value]
@@ -155,7 +172,8 @@ def _checked_item(name: str, field: Field, value: Any) -> Any:
     if field.kind is float and type(value) is int:
         value = float(value)
     if type(value) is not field.kind:
-        raise UserError(f"{name} must be {_KIND_WORDS[field.kind]}, not {value!r:.200}.")
+        wanted = [_KIND_WORDS[field.kind], *["two of them"] * field.pair, *field.words]
+        raise UserError(f"{name} must be {' or '.join(wanted)}, not {value!r:.200}.")
     if not field.rule.holds(value):
         raise UserError(f"{name} must be {field.rule.words}, not {value!r:.200}.")
     return value

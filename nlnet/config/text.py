@@ -15,7 +15,9 @@ def parse_value(field: Field, text: str) -> Any:
     """Reads text as the field's type. What cannot be read stays text, for the check to refuse."""
     if text == "None" and field.default is None:
         return None
-    if field.many:
+    if text in field.words:
+        return text
+    if field.many or (field.pair and "," in text):
         return tuple(_parse_item(field, item) for item in _split_list(text))
     return _parse_item(field, text)
 

@@ -31,12 +31,14 @@ def count_parameters(model: keras.Model) -> int:
     return sum(math.prod(weight.shape) for weight in learnt.values())
 
 
-def count_macs(model: keras.Model, image_size: int, channels: int | None = None) -> int:
+def count_macs(
+    model: keras.Model, image_size: int | tuple[int, int], channels: int | None = None
+) -> int:
     """Counts the multiply-accumulates of the convolutions and dense layers, for one image.
 
     Args:
         model: A built model. A shared layer counts each time that it is called.
-        image_size: The side of a square image. A model with a fixed input size keeps its own.
+        image_size: A square's side, or (height, width). A fixed input size takes its place.
         channels: The image's channels, for a subclassed model that does not record them.
 
     Returns:
@@ -52,7 +54,8 @@ def count_macs(model: keras.Model, image_size: int, channels: int | None = None)
     else:
         built_for = (model.get_build_config() or {}).get("input_shape") or [3]
         takes = (None, None, channels or built_for[-1])
-    images = keras.KerasTensor((1, *(size or image_size for size in takes)))
+    height, width = image_size if isinstance(image_size, tuple) else (image_size, image_size)
+    images = keras.KerasTensor((1, takes[0] or height, takes[1] or width, *takes[2:]))
     counts: list[int] = []
     _trace(model, [images], {}, counts)
     return sum(counts)

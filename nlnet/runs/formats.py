@@ -26,4 +26,8 @@ def migrate_config(stored: dict[str, Any], path: epath.Path) -> dict[str, Any]:
     check_format(version, path)
     if version < 2:
         stored |= {"training_digest": "", "validation_digest": "", "relative_data_path": ""}
+        # These keep the split, the pixels and the mask ids that the run was trained with.
+        stored["data"] |= {"stratify": False, "value_range": "dtype"}
+        if "colors" in stored["data"]:
+            stored["data"]["mask_encoding"] = "format1"
     return stored

@@ -8,7 +8,7 @@ kernel's gradient on a feature map that is smaller than the kernel.
 import os
 import platform
 
-from nlnet.config import Config, task_info
+from nlnet.config import Config, image_size, task_info
 from nlnet.runtime import choice, cluster, environment, hardware
 
 FEWEST_IMAGES = 2  # evaluation and prediction pad smaller batches to this
@@ -49,4 +49,4 @@ def _smallest_map(config: Config) -> int:
         halvings = config.model.depth - 1
     else:
         halvings = 5 if config.model.stem == "imagenet" else 3
-    return -(-config.data.image_size // 2**halvings)
+    return -(-min(image_size(config)) // 2**halvings)

@@ -18,7 +18,12 @@ from nlnet.training.schedule import Schedule
 
 # These decide which examples and pixels are scored. The input size and the evaluation crop are
 # not among them: they belong to the model, and masks are scored at their own size.
-_SCORING = ("task", "data.colors", "data.ignore_label", "data.tile_size", "data.val_fraction")
+_SCORING = (
+    "task",
+    *("data.images", "data.masks", "data.labels", "data.label_column"),
+    *("data.split_column", "data.group_column", "data.val_fraction"),
+    *("data.colors", "data.ignore_label", "data.tile_size"),
+)
 _GENERATED_SCORING = ("data.examples", "data.image_size")
 
 # These change nothing that a run learns or scores.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from matplotlib.ticker import EngFormatter
 
+from nlnet.config import image_size
 from nlnet.studies import charts, spread
 from nlnet.studies.document import Heading, Paragraph, Part, Picture, Table
 from nlnet.studies.groups import Comparison, Group
@@ -16,7 +17,7 @@ _SPEED = "Images/s"
 _MAX_LISTED = 5
 _SETUP = {
     "training examples": "{:,} training examples",
-    "data.image_size": "{0}×{0} pixels",
+    "data.image_size": "{0[0]}×{0[1]} pixels",
     "model.name": "{}",
     "model.width": "width {}",
     "train.batch_size": "batch {:,}",
@@ -155,10 +156,11 @@ def _setup(comparison: Comparison) -> str:
     by_steps = any(group.settings["train.steps"] for group in comparison.groups)
     length = {"train.steps": "{:,} steps"} if by_steps else {"train.epochs": "{:,} epochs"}
     left_out = comparison.varied + (["model.width"] if _has_own_network(comparison) else [])
+    values = first.settings | {"data.image_size": image_size(first.run.config)}
     shared = [
-        words.format(first.settings[name])
+        words.format(values[name])
         for name, words in (_SETUP | length).items()
-        if name not in left_out and first.settings[name] is not None
+        if name not in left_out and values[name] is not None
     ]
     return f"All runs: {', '.join([f'{len(first.run.metadata.class_names):,} classes', *shared])}."
 

@@ -23,25 +23,26 @@ def flip(maps: Tensor, noise: Tensor) -> Tensor:
 def padded_crop(images: Tensor, noise: Tensor, padding: int) -> Tensor:
     """Shifts by up to `padding` whole pixels along each axis, and fills with zeros."""
     shifts = ops.floor(noise[:, :2] * (2 * padding + 1)) - padding
-    positions = shifts[..., None] + _pixels(images.shape[1])
-    return _sample(images, _nearest(positions))
+    sides = enumerate(images.shape[1:3])
+    return _sample(images, *(_nearest(shifts[:, axis, None] + _pixels(n)) for axis, n in sides))
 
 
 def zoom(images: Tensor, masks: Tensor, noise: Tensor, limit: float) -> tuple[Tensor, Tensor]:
     """Scales by 1/limit to limit, then crops or pads at a random place."""
-    size = images.shape[1]
-    stride = ops.power(limit, 2 * noise[:, :1, None] - 1)
-    start = noise[:, 1:3, None] * size * (1 - stride)
-    positions = start + (_pixels(size) + 0.5) * stride - 0.5
-    nearest = _nearest(positions)
-    inside = ops.sum(nearest, axis=-1, keepdims=True)
-    # The preprocessing's filter: a triangle that widens when shrinking, which antialiases.
-    distance = ops.abs(positions[..., None] - _pixels(size))
-    weights = ops.relu(1 - distance / ops.maximum(stride, 1)[..., None]) * inside
-    images = _sample(images, weights / ops.maximum(ops.sum(weights, -1, keepdims=True), 1e-12))
+    stride = ops.power(limit, 2 * noise[:, :1] - 1)
+    smooth, nearest = [], []
+    for axis, size in enumerate(images.shape[1:3], start=1):
+        start = noise[:, axis, None] * size * (1 - stride)
+        positions = start + (_pixels(size) + 0.5) * stride - 0.5
+        nearest.append(_nearest(positions))
+        inside = ops.sum(nearest[-1], axis=-1, keepdims=True)
+        # The preprocessing's filter: a triangle that widens when shrinking, which antialiases.
+        distance = ops.abs(positions[..., None] - _pixels(size))
+        weights = ops.relu(1 - distance / ops.maximum(stride, 1)[..., None]) * inside
+        smooth.append(weights / ops.maximum(ops.sum(weights, axis=-1, keepdims=True), 1e-12))
     # Offset, so that the zeros outside the mask come back as IGNORED.
-    masks = _sample(ops.cast(masks - IGNORED, "float32")[..., None], nearest)
-    return images, ops.cast(ops.round(masks[..., 0]), "int32") + IGNORED
+    masks = _sample(ops.cast(masks - IGNORED, "float32")[..., None], *nearest)
+    return _sample(images, *smooth), ops.cast(ops.round(masks[..., 0]), "int32") + IGNORED
 
 
 def color_jitter(images: Tensor, noise: Tensor, strength: float) -> Tensor:
@@ -63,7 +64,7 @@ def mix(
     if mixup:
         shares.append(_beta(mixup, noise[:, 0])[:, None, None])
     if cutmix:
-        shares.append(_box(images.shape[1], _beta(cutmix, noise[:, 0]), noise[:, 1:3]))
+        shares.append(_box(images.shape[1:3], _beta(cutmix, noise[:, 0]), noise[:, 1:3]))
     share = ops.where(noise[:, 3, None, None] < 0.5, shares[0], shares[-1])
 
     def blend(values: Tensor, weight: Tensor) -> Tensor:
@@ -85,10 +86,10 @@ def _nearest(positions: Tensor) -> Tensor:
     return ops.cast(ops.equal(nearest, _pixels(positions.shape[-1])), "float32")
 
 
-def _sample(images: Tensor, weights: Tensor) -> Tensor:
-    """Applies weights [example, axis, output pixel, input pixel] to rows, then to columns."""
-    images = ops.einsum("nih,nhwc->niwc", weights[:, 0], ops.cast(images, "float32"))
-    return ops.einsum("njw,niwc->nijc", weights[:, 1], images)
+def _sample(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Resamples each axis with its weights, which are [example, output pixel, input pixel]."""
+    images = ops.einsum("nih,nhwc->niwc", rows, ops.cast(images, "float32"))
+    return ops.einsum("njw,niwc->nijc", columns, images)
 
 
 def _beta(alpha: float, uniform: Tensor) -> Tensor:
@@ -98,8 +99,10 @@ def _beta(alpha: float, uniform: Tensor) -> Tensor:
     return ops.take(quantiles, ops.cast(uniform * _QUANTILES, "int32"))
 
 
-def _box(size: int, area: Tensor, centre: Tensor) -> Tensor:
-    """Ones in a square of that share of the image, cut off at the border."""
-    distance = ops.abs((_pixels(size) + 0.5) / size - centre[..., None])
-    inside = ops.cast(distance < ops.sqrt(area)[:, None, None] / 2, "float32")
-    return inside[:, 0, :, None] * inside[:, 1, None, :]
+def _box(size: tuple[int, int], area: Tensor, centre: Tensor) -> Tensor:
+    """Ones in a box with that share of the image, cut off at the border."""
+    rows, columns = (
+        ops.abs((_pixels(n) + 0.5) / n - centre[:, axis, None]) < ops.sqrt(area)[:, None] / 2
+        for axis, n in enumerate(size)
+    )
+    return ops.cast(ops.logical_and(rows[:, :, None], columns[:, None, :]), "float32")

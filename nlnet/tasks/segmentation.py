@@ -9,7 +9,7 @@ from keras import ops
 from PIL import Image
 
 from nlnet import pictures
-from nlnet.config import Config
+from nlnet.config import Config, image_size
 from nlnet.data.source import IGNORED, EvaluationBatch
 from nlnet.errors import UserError
 from nlnet.ops.types import Tensor
@@ -35,7 +35,7 @@ class Segmentation(Task):
 
     @property
     def logits_shape(self) -> tuple[int, ...]:
-        return (self.config.data.image_size, self.config.data.image_size, self.num_classes)
+        return (*image_size(self.config), self.num_classes)
 
     def augment(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         data = self.config.data
@@ -110,7 +110,9 @@ class Segmentation(Task):
         rows = []
         for index, mask in enumerate(batch.targets[:_PREVIEW_EXAMPLES]):
             image = batch.images[index]
-            truth = pictures.palette_image(mask).resize(image.shape[:2], Image.Resampling.NEAREST)
+            truth = pictures.palette_image(mask).resize(
+                image.shape[1::-1], Image.Resampling.NEAREST
+            )
             row = [
                 pictures.rgb_image(image),
                 pictures.overlay(image, np.asarray(truth)),

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from nlnet.config import image_size
 from nlnet.data.source import Split, steps_per_epoch
 from nlnet.models import all_layers, named_weights
 from nlnet.ops.types import Tensor
@@ -45,7 +47,9 @@ class BatchStatistics:
             return lambda state: {}
         config = self._step.task.config
         batch_size = config.train.batch_size
-        images = np.clip(_MOST_PIXELS // config.data.image_size**2, _FEWEST_IMAGES, _MOST_IMAGES)
+        images = np.clip(
+            _MOST_PIXELS // math.prod(image_size(config)), _FEWEST_IMAGES, _MOST_IMAGES
+        )
         batches = min(-(-int(images) // batch_size), steps_per_epoch(len(split), batch_size))
         return functools.partial(self._recompute, engine.averager(self.measure, split, batches))
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 
 from nlnet import models
-from nlnet.config import Config, override
+from nlnet.config import Config, image_size, override
 from nlnet.errors import UserError
 from nlnet.runs import Run, storage
 from nlnet.runs.run import NETWORK
@@ -34,8 +34,7 @@ def prepare(
 
     Every start trains what that file holds, so the user's model or file is not needed again.
     """
-    file, size = task.config.model.file, task.config.data.image_size
-    input_shape = (size, size, channels)
+    file, input_shape = task.config.model.file, (*image_size(task.config), channels)
     if model is None and (not resumed or storage.as_path(file).exists()):
         model = models.load_network(file)
     with tempfile.TemporaryDirectory() as folder:

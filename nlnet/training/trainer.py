@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from nlnet import data, models
-from nlnet.config import Config, inherit, override
+from nlnet.config import Config, image_size, inherit, override
 from nlnet.errors import UserError
 from nlnet.runs import Checkpoint, Run, RunMetadata, storage
 from nlnet.runs.metrics import Record
@@ -102,7 +102,7 @@ def _prepare(
     else:
         size = (
             models.count_parameters(model),
-            models.count_macs(model, config.data.image_size, channels),
+            models.count_macs(model, image_size(config), channels),
         )
         examples = len(source.splits["train"])
         metadata = RunMetadata(source.class_names, channels, examples, *size)
@@ -117,7 +117,8 @@ def _resolved(config: Config, earlier: Run | None) -> Config:
         if data_path == earlier.config.data.path:
             data_path = earlier.find_data()
     values = {f"model.{name}": value for name, value in models.resolve(config.model).items()}
-    return override(config, values | {"data.path": data_path})
+    values |= {"data.path": data_path, "data.stratify": config.data.stratify is not False}
+    return override(config, values)
 
 
 @contextlib.contextmanager

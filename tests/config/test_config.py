@@ -258,3 +258,27 @@ def test_a_resumed_run_keeps_what_was_left_to_nlnet():
     assert flatten(resumed) == flatten(stored) | {"runtime.compile": None}
     changed = inherit(load("segment", adamw | {"train.learning_rate": 0.5}), stored)
     assert changed.train.learning_rate == 0.5
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [("160,224", (160, 224)), ([160, 224], (160, 224)), ("64,64", 64), ("64", 64)],
+)
+def test_the_image_size_is_one_side_or_two(given, size):
+    assert load("segment", {"data.image_size": given}).data.image_size == size
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("data.image_size", "1,2,3"),
+        ("data.image_size", "160x224"),
+        ("data.image_size", "160,0"),
+        ("data.value_range", "4095"),
+        ("data.value_range", "9,1"),
+        ("data.value_range", "auto"),
+    ],
+)
+def test_a_wrong_size_or_range_is_refused(name, text):
+    with pytest.raises(UserError, match=name):
+        load("segment", {name: text})

@@ -14,11 +14,11 @@ def noise(count, seed=0):
 
 
 def test_a_padded_crop_is_a_slice_of_the_padded_image():
-    images = np.random.default_rng(0).integers(1, 256, (200, 6, 6, 3), np.uint8)
+    images = np.random.default_rng(0).integers(1, 256, (200, 6, 8, 3), np.uint8)
     padded = np.pad(images, ((0, 0), (2, 2), (2, 2), (0, 0)))
     crops = np.asarray(augmentation.padded_crop(images, noise(200), 2))
     corners = [
-        [(y, x) for y, x in np.ndindex(5, 5) if (whole[y : y + 6, x : x + 6] == crop).all()]
+        [(y, x) for y, x in np.ndindex(5, 5) if (whole[y : y + 6, x : x + 8] == crop).all()]
         for whole, crop in zip(padded, crops, strict=True)
     ]
     assert all(len(found) == 1 for found in corners)
@@ -27,7 +27,7 @@ def test_a_padded_crop_is_a_slice_of_the_padded_image():
 
 @given(st.integers(0, 1000))
 def test_image_and_mask_move_together(seed):
-    blocks = np.random.default_rng(seed).integers(0, 2, (8, 4, 4), np.int32)
+    blocks = np.random.default_rng(seed).integers(0, 2, (8, 4, 6), np.int32)
     masks = blocks.repeat(8, axis=1).repeat(8, axis=2)
     batch = {"image": (50 + 200 * masks[..., None]).astype(np.uint8), "label": masks}
     task = create_task(from_values("segmentation", {"data.scale": 2.0, "data.flip": True}), 2)
@@ -55,7 +55,7 @@ def test_color_jitter_scales_a_grey_image_within_its_strength():
 @pytest.mark.parametrize(("mixup", "cutmix"), [(0.4, 0), (0, 1.0), (0.4, 1.0)])
 def test_mixed_labels_are_the_images_shares(mixup, cutmix):
     classes = np.arange(2000) % 2
-    images = np.broadcast_to(200 * classes[:, None, None, None], (2000, 8, 8, 1)).astype(np.uint8)
+    images = np.broadcast_to(200 * classes[:, None, None, None], (2000, 8, 6, 1)).astype(np.uint8)
     labels = np.eye(2, dtype=np.float32)[classes]
     images, labels = map(np.asarray, augmentation.mix(images, labels, noise(2000), mixup, cutmix))
     np.testing.assert_allclose(images.mean(axis=(1, 2, 3)) / 200, labels[:, 1], atol=1e-5)
