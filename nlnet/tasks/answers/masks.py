@@ -43,7 +43,9 @@ class MaskAnswers(Answers):
             layout |= {"top_classes": (ranks, np.uint8), "top_probabilities": (ranks, np.float32)}
 
         def collect(_: object, size: Size, bands: Bands) -> dict[str, np.ndarray]:
-            arrays = {key: np.empty(size + shape, dtype) for key, (shape, dtype) in layout.items()}
+            arrays: dict[str, np.ndarray] = {
+                key: np.empty(size + shape, dtype) for key, (shape, dtype) in layout.items()
+            }
             for rows, logits in bands:
                 best = np.moveaxis(base.ranking(logits, top_k), 0, -1)
                 probabilities = np.moveaxis(base.softmax(logits), 0, -1)

@@ -32,7 +32,7 @@ def sliding_window(network: Network, image: np.ndarray, tile: int, num_classes: 
 
     def weigh(result: tuple[tuple[int, ...], list[np.ndarray]]) -> np.ndarray:
         (row, column), (logits,) = result
-        planes = np.concatenate([band for _, band in upsampling.bands(logits, (tile, tile))], 1)
+        planes = np.moveaxis(upsampling.upsample(logits, (tile, tile)), -1, 0)
         planes *= np.outer(row_weights[row], column_weights[column])
         return planes
 
