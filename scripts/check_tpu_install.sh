@@ -31,7 +31,7 @@ nlnet eval --workdir=run | tail -n 1 >scores.json
 nlnet predict --workdir=run --input="$photos" --out=predictions
 nlnet export --workdir=run --out=exported
 
-python - "$photos" <<'PYTHON'
+TF_CPP_MIN_LOG_LEVEL=2 python - "$photos" <<'PYTHON'
 import csv, importlib.metadata, json, pathlib, sys
 
 import tensorflow as tf
@@ -51,8 +51,8 @@ rows = rows[:: max(len(rows) // 20, 1)]
 serve = tf.saved_model.load("exported").signatures["serving_bytes"]
 for row in rows:
     outputs = serve(tf.constant([pathlib.Path(sys.argv[1], row["file"]).read_bytes()]))
-    served, predicted = float(tf.reduce_max(outputs["probabilities"])), float(row["probability"])
-    assert abs(served - predicted) < 0.02, (row, served)
+    served = float(outputs["probabilities"][0, int(row["class_id"])])
+    assert abs(served - float(row["probability"])) < 1e-3, (row, served)
 
 version = importlib.metadata.version("tensorflow-tpu")
 print(f"tensorflow-tpu {version} works: the SavedModel agrees with predict on {len(rows)} photos.")
