@@ -1,8 +1,10 @@
 """From a config to its data set. Readers and tables get small objects, never the config."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +25,7 @@ from nlnet.data.readers import (
     voc,
 )
 from nlnet.data.source import Catalog, Source, Split
-from nlnet.data.tables.base import Faults, MaskOptions, Reader, ReadOptions, Table
+from nlnet.data.tables.base import Faults, Layout, MaskOptions, Reader, ReadOptions, Table
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path
 from nlnet.support.extras import is_installed
@@ -81,7 +83,7 @@ def open_source(
         return Source(catalog.class_names, catalog.channels, loaders)
 
     faults = Faults(resuming=bool(names))
-    table = _read_table(config, ReadOptions(_mask_options(config), names, faults=faults))
+    table = _read_table(config, _options(config, class_names=names, faults=faults))
     assignment = _assign(table, config, faults, manifest, channels, training)
     examples = table.examples(assignment.rows, assignment.labels, assignment.channels)
     faults.raise_any()
@@ -91,6 +93,8 @@ def open_source(
         create_loaders(examples, config, assignment.channels),
         _one_line(assignment.changes + faults.describe_skipped()),
         assignment.make_manifest,
+        table.settings,
+        faults.unused,
     )
 
 
@@ -99,7 +103,7 @@ def open_evaluation(
 ) -> Split:
     """All of an unsplit folder or .npz file, with ids that follow a run's classes."""
     path = os.fspath(path)
-    options = ReadOptions(_mask_options(config), tuple(class_names), unsplit=True)
+    options = _options(config, class_names=tuple(class_names), unsplit=True)
     reader = _auto_reader(config, path)
     if reader is mask_folders.READER and not mask_folders.has_image_folder(path):
         reader = _NAMED_READERS.get(config.data.source, reader)  # more data in the run's layout
@@ -127,7 +131,7 @@ def read_catalog(config: Config, faults: Faults | None = None) -> Catalog:
         train = read_catalog(nlnet.config.load("classify", {"data.path": "photos"})).splits["train"]
         image, label = train.image(0), train.target(0)
     """
-    data, options = config.data, ReadOptions(_mask_options(config), faults=faults or Faults())
+    data, options = config.data, _options(config, faults=faults or Faults())
     if uses_tfds(config):
         raise UserError("This takes folders or an .npz file as data.path, and no TFDS data set.")
     if data.source in generated.GENERATED:
@@ -138,7 +142,9 @@ def read_catalog(config: Config, faults: Faults | None = None) -> Catalog:
     examples = table.examples(assignment.rows, assignment.labels, assignment.channels)
     if not faults:
         options.faults.raise_any()
-    return Catalog(table.class_names, assignment.channels, examples)
+    return Catalog(
+        table.class_names, assignment.channels, examples, table.settings, options.faults.unused
+    )
 
 
 def describe(config: Config) -> tuple[int | None, int]:
@@ -147,7 +153,7 @@ def describe(config: Config) -> tuple[int | None, int]:
     The data is listed if it is there. It is never downloaded, and need not exist if the config or
     the reader knows the classes.
     """
-    data, options = config.data, ReadOptions(_mask_options(config))
+    data, options = config.data, _options(config)
     if data.source in generated.GENERATED or (uses_tfds(config) and _is_prepared(config)):
         source = open_source(config)
         return len(source.class_names), source.channels
@@ -196,6 +202,14 @@ def _open_tfds(config: Config, manifest: Manifest | None, class_names: tuple[str
     record = functools.partial(tfds_manifest.record_splits, source.splits, source.channels)
     changes = tfds_manifest.compare(record(), manifest, name) if manifest else []
     return Source(source.class_names, source.channels, source.splits, _one_line(changes), record)
+
+
+def _options(config: Config, **others: Any) -> ReadOptions:
+    names = (field.name for field in dataclasses.fields(Layout))
+    given = {name: value for name in names if (value := config.data.get(name)) is not None}
+    return ReadOptions(
+        _mask_options(config), layout=Layout(**given), value_range=config.data.value_range, **others
+    )
 
 
 def _mask_options(config: Config) -> MaskOptions | None:

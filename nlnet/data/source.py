@@ -1,9 +1,10 @@
 """The types through which the rest of nlnet sees a data set."""
 
 import abc
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +93,14 @@ class Source:
     splits: Mapping[str, Split]
     changes: str = ""  # one line on how the data differs from what an existing run last saw
     make_manifest: Callable[[], Manifest] | None = None
+    # Config fields, by dotted name, that were worked out from the data. A run stores them.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    unused: Mapping[str, str] = dataclasses.field(default_factory=dict)  # path -> reason
+
+    @property
+    def summary(self) -> str:
+        """One line: the examples in each split, and the images that are left unused."""
+        return _summary(self.splits, self.unused)
 
     @functools.cached_property
     def manifest(self) -> Manifest | None:
@@ -144,3 +153,18 @@ class Catalog:
     class_names: tuple[str, ...]
     channels: int
     splits: Mapping[str, Examples]
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as in `Source`
+    unused: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def summary(self) -> str:
+        """One line: the examples in each split, and the images that are left unused."""
+        return _summary(self.splits, self.unused)
+
+
+def _summary(splits: Mapping[str, Sized], unused: Mapping[str, str]) -> str:
+    counts = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
+    reasons = collections.Counter(unused.values()).items()
+    details = "; ".join(f"{count:,} {reason}" for reason, count in reasons)
+    line = f"Examples: {counts or 'none'}. Images left unused: {len(unused):,}"
+    return f"{line} ({details})." if details else f"{line}."

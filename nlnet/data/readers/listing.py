@@ -4,6 +4,7 @@ Paths are plain strings, which are ten times faster than Path objects for a mill
 """
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,8 @@ _SPLIT_OF_FOLDER = {
     "test": "test",
     "testing": "test",
 }
+_SPLIT_OF_WORD = _SPLIT_OF_FOLDER | dict.fromkeys(("eval", "evaluation", "dev"), "val")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W\d_]+")
 
 
 def list_images(folder: Location, deep: bool = True) -> list[str]:
@@ -34,9 +37,25 @@ def list_images(folder: Location, deep: bool = True) -> list[str]:
     return sorted(_images(existing_folder(folder), deep))
 
 
-def list_files(folder: str, suffixes: tuple[str, ...]) -> list[str]:
-    """The files with these suffixes directly inside, sorted."""
-    return sorted(path for name, path in _files(folder, deep=False) if name.endswith(suffixes))
+def list_files(folder: str, suffixes: tuple[str, ...], deep: bool = False) -> list[str]:
+    """The files with these lower-case suffixes directly inside or, with `deep`, at any depth."""
+    return sorted(path for name, path in _files(folder, deep) if name.lower().endswith(suffixes))
+
+
+def words(name: str) -> list[str]:
+    """A name's words and numbers in lower case: "segTrain_01" gives seg, train and 01."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def split_of(name: str) -> str | None:
+    """The split that a name such as "Valid", "seg_train" or "val2017" stands for, if any."""
+    found = {_SPLIT_OF_WORD[word] for word in words(name) if word in _SPLIT_OF_WORD}
+    return found.pop() if len(found) == 1 else None
+
+
+def split_of_path(relative: str) -> str | None:
+    """The split that the last such folder in a file's path stands for, if any."""
+    return next(filter(None, map(split_of, reversed(relative.split("/")[:-1]))), None)
 
 
 def any_image(folder: str, deep: bool = True) -> str | None:

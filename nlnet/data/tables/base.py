@@ -34,6 +34,8 @@ class Table(abc.ABC):
     def __init__(self, splits: Mapping[str, Sequence[Row]], class_names: tuple[str, ...]) -> None:
         """Without a "val" key in `splits`, a part of "train" is held out later."""
         self.class_names = class_names
+        # Config fields, by dotted name, that were worked out from the data. A run stores them.
+        self.settings: dict[str, Any] = {}
         self.rows = [row for rows in splits.values() for row in rows]
         codes = np.array([SPLITS.index(split) for split in splits], np.uint8)
         if "val" not in splits:
@@ -43,6 +45,10 @@ class Table(abc.ABC):
     def labels(self) -> np.ndarray:
         """Each row's class id, or 0 where the targets are not class ids."""
         return np.zeros(len(self.rows), np.int32)
+
+    def files(self) -> Iterable[str]:
+        """The paths of all images and masks, to tell which files in the data are unused."""
+        return (each for row in self.rows for each in row[:2] if isinstance(each, str))
 
     def hash_key(self, row: Row) -> str:
         """The text whose hash decides whether a new run holds the row out."""
@@ -74,9 +80,14 @@ class Faults:
     resuming: bool = False  # An existing run reads its own data, which may have changed.
     messages: list[str] = dataclasses.field(default_factory=list)
     skipped: int = 0
+    unused: dict[str, str] = dataclasses.field(default_factory=dict)  # path -> reason
 
     def add(self, message: str) -> None:
         self.messages.append(message)
+
+    def add_unused(self, paths: Iterable[str], reason: str) -> None:
+        """Says why images are rightly left out. The reason follows a count: "without a mask"."""
+        self.unused |= dict.fromkeys(paths, reason)
 
     def add_unpaired(self, message: str) -> None:
         """Reports an image without a mask, or the reverse. An existing run just skips it."""
@@ -108,6 +119,19 @@ class MaskOptions:
 
 
 @dataclasses.dataclass(frozen=True)
+class Layout:
+    """The config's fields of these names, which say where things are under data.path."""
+
+    images: str = ""
+    masks: str = ""
+    labels: str = ""
+    file_column: str = ""
+    label_column: str = ""
+    split_column: str | None = None
+    group_column: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class ReadOptions:
     """All that a reader knows besides the path."""
 
@@ -115,6 +139,8 @@ class ReadOptions:
     class_names: tuple[str, ...] = ()  # an existing run's, which the ids must follow
     unsplit: bool = False  # This is other data to score: refuse split folders.
     faults: Faults = dataclasses.field(default_factory=Faults)
+    layout: Layout = Layout()
+    value_range: tuple[float, ...] | str | None = None  # data.value_range
 
     @property
     def resuming(self) -> bool:
