@@ -5,6 +5,7 @@ The engine comes first because reading a gs:// path can import Keras.
 """
 
 import contextlib
+import gc
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -50,7 +51,10 @@ def train(
     runtime.start()
     from nlnet.training.trainer import train_run
 
-    return train_run(config, _path("workdir", workdir), model)
+    try:
+        return train_run(config, _path("workdir", workdir), model)
+    finally:
+        gc.collect()  # Reference cycles hold the devices' arrays and tf.data's threads.
 
 
 @as_user_errors()

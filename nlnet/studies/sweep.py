@@ -11,7 +11,7 @@ from nlnet.data.readers.generated import GENERATED
 from nlnet.errors import Interrupted, UserError
 from nlnet.runs import Run, RunMetadata, storage
 from nlnet.runs.run import CONFIG
-from nlnet.runtime.interruption import Signals
+from nlnet.runtime.signals import Signals
 from nlnet.studies.note import Note
 from nlnet.studies.process import Training
 from nlnet.studies.results import Result

@@ -10,11 +10,11 @@ from time import perf_counter
 import numpy as np
 
 from nlnet.data.source import Split
-from nlnet.errors import UserError
+from nlnet.errors import Interrupted, UserError
 from nlnet.runs import Checkpoint
 from nlnet.runs.checkpoints import STEPS
 from nlnet.runs.metrics import Record
-from nlnet.runtime.interruption import Interrupted, Signals
+from nlnet.runtime.signals import Signals
 from nlnet.training.engines import Engine, Evaluation, Evaluator, Outcome, Trainer
 from nlnet.training.progress import Progress
 from nlnet.training.recorder import Recorder

@@ -17,7 +17,7 @@ from nlnet.errors import UserError
 from nlnet.runs import Checkpoint, Run, RunMetadata, storage
 from nlnet.runs.metrics import Record
 from nlnet.runs.run import MANIFEST, NETWORK, locked
-from nlnet.runtime.interruption import Signals
+from nlnet.runtime.signals import Signals
 from nlnet.tasks import create_task
 from nlnet.training import own_model
 from nlnet.training.batch_statistics import BatchStatistics

@@ -23,10 +23,10 @@ class Outcome(NamedTuple):
 Trainer = Callable[[np.ndarray], Outcome]
 """Takes one step for each learning rate given."""
 
-Predictor = Callable[[np.ndarray], np.ndarray]
+Forward = Callable[[np.ndarray], np.ndarray]
 """Maps this host's images, a multiple of its devices in number, to logits."""
 
-Scorer = Callable[[Split, int], Iterator[tuple[EvaluationBatch, np.ndarray]]]
+SplitForward = Callable[[Split, int], Iterator[tuple[EvaluationBatch, np.ndarray]]]
 """Yields this process's batches of a split, of the given size, with the real examples' logits."""
 
 
@@ -64,9 +64,9 @@ class Engine(Primitives):
     def trainer(self, step: TrainingStep, source: Source, first_step: int) -> Trainer: ...
 
     @abc.abstractmethod
-    def predictor(self, model: keras.Model) -> Predictor: ...
+    def predictor(self, model: keras.Model) -> Forward: ...
 
-    def scorer(self, model: keras.Model) -> Scorer:
+    def scorer(self, model: keras.Model) -> SplitForward:
         predict = self.predictor(model)
 
         def score(split: Split, batch_size: int) -> Iterator[tuple[EvaluationBatch, np.ndarray]]:

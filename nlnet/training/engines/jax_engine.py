@@ -19,7 +19,7 @@ from nlnet.errors import UserError
 from nlnet.ops.types import Tensor
 from nlnet.runs.checkpoints import scored_weights
 from nlnet.runtime import cluster, hardware, memory
-from nlnet.training.engines.base import Engine, Outcome, Predictor, Trainer
+from nlnet.training.engines.base import Engine, Forward, Outcome, Trainer
 from nlnet.training.engines.jax_devices import find_devices
 from nlnet.training.step import Batch, State, TrainingStep, infer
 
@@ -93,7 +93,7 @@ class JaxEngine(Engine):
 
         return take_steps
 
-    def predictor(self, model: keras.Model) -> Predictor:
+    def predictor(self, model: keras.Model) -> Forward:
         # On this host's devices alone, since hosts may have different numbers of batches.
         mesh = self._mesh.local_mesh
         forward = jax.jit(

@@ -18,7 +18,7 @@ from nlnet.ops.types import Tensor
 from nlnet.runs.checkpoints import scored_weights
 from nlnet.runtime import cluster, hardware, memory, onednn, packages
 from nlnet.training.engines import tf_memory
-from nlnet.training.engines.base import Engine, Outcome, Predictor, Scorer, Trainer
+from nlnet.training.engines.base import Engine, Forward, Outcome, SplitForward, Trainer
 from nlnet.training.engines.tf_strategy import create_strategy
 from nlnet.training.step import Batch, State, TrainingStep, infer
 
@@ -146,7 +146,7 @@ class TensorFlowEngine(Engine):
             memory.require(batch_bytes + (0 if self._uses_xla else self._saved_bytes))
         return lambda rates: Outcome(*map(float, take_steps(rates)))
 
-    def predictor(self, model: keras.Model) -> Predictor:
+    def predictor(self, model: keras.Model) -> Forward:
         forward = self._forward(model)
         fewest = onednn.FEWEST_IMAGES * self.local_devices if self.platform == "CPU" else 0
 
@@ -166,7 +166,7 @@ class TensorFlowEngine(Engine):
 
         return predict
 
-    def scorer(self, model: keras.Model) -> Scorer:
+    def scorer(self, model: keras.Model) -> SplitForward:
         """On a TPU slice, each host reads its own share, and only logits and labels come back."""
         if not self._has_remote_hosts:
             return super().scorer(model)

@@ -5,10 +5,6 @@ import threading
 from types import FrameType
 from typing import Self
 
-from nlnet.errors import Interrupted
-
-__all__ = ["Interrupted", "Signals"]
-
 
 class Signals:
     """While entered, notes a signal in `received`. A second Ctrl-C acts at once."""
