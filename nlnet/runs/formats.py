@@ -1,6 +1,6 @@
 """The format number of stored runs, and migrations from each earlier one.
 
-Format 2 added manifest.npz, model.keras, three entries of config.json, and a count of steps in each
+Format 2 added manifest.npz, model.keras, some entries of config.json, and a count of steps in each
 checkpoint. A run of format 1 gets its manifest when it is next resumed.
 """
 
@@ -26,6 +26,7 @@ def migrate_config(stored: dict[str, Any], path: epath.Path) -> dict[str, Any]:
     check_format(version, path)
     if version < 2:
         stored |= {"training_digest": "", "validation_digest": "", "relative_data_path": ""}
+        stored["replaced_settings"] = {}
         # These keep the split, the pixels and the mask ids that the run was trained with.
         stored["data"] |= {"stratify": False, "value_range": "dtype"}
         if "colors" in stored["data"]:

@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 from etils import epath
 
-from nlnet.config import Config, flatten, from_values, task_info
+from nlnet.config import Config, flatten, from_values, inherit, override, task_info
 from nlnet.errors import UserError
 from nlnet.runs import storage
 from nlnet.runs.checkpoints import Checkpoints
@@ -49,6 +49,8 @@ class RunMetadata:
     training_digest: str = ""  # equal for runs that train on the same examples
     validation_digest: str = ""
     relative_data_path: str = ""  # data.path as seen from the run directory
+    # The fields that the data filled in, each with the value that the user's config had.
+    replaced_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +121,15 @@ class Run:
         moved = storage.absolute(os.path.join(self.path, relative))
         return moved if os.path.exists(moved) else path
 
+    def complete(self, config: Config) -> Config:
+        """A config to resume with. What it leaves to nlnet or the data has this run's values."""
+        if config.task != self.config.task:
+            return config
+        replaced = self.metadata.replaced_settings
+        first = override(self.config, replaced)
+        unchanged = {name: self.config[name] for name in replaced if config[name] == first[name]}
+        return inherit(override(config, unchanged), self.config)
+
     def check_directory(self) -> None:
         """Refuses a directory in which this run would overwrite another's work."""
         if earlier := Run.find(self.path):
@@ -160,7 +171,7 @@ def _pop_metadata(stored: dict[str, Any]) -> RunMetadata:
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
         raise TypeError(f"class_names is {names!r:.80}")
     for name, value in values.items():
-        if type(value) is not type(getattr(RunMetadata, name)):
+        if type(value) is not type(getattr(RunMetadata(()), name)):
             raise TypeError(f"{name} is {value!r:.80}")
     return RunMetadata(tuple(names), **values)
 

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
-from nlnet.config import Config, inherit
+from nlnet.config import Config
 from nlnet.data.factory import uses_tfds
 from nlnet.data.readers.generated import GENERATED
 from nlnet.errors import Interrupted, UserError
@@ -102,5 +102,5 @@ def _check_directory(trial: Trial) -> None:
     config, metadata = trial.config, RunMetadata(())
     if (trial.path / CONFIG).exists():
         earlier = Run.open(trial.path)
-        config, metadata = inherit(config, earlier.config), earlier.metadata
+        config, metadata = earlier.complete(config), earlier.metadata
     Run(trial.path, config, metadata).check_directory()

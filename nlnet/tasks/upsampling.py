@@ -27,10 +27,6 @@ def upsample(logits: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return np.moveaxis(np.concatenate([band for _, band in bands(logits, size)], axis=1), 0, -1)
 
 
-def classes_at(logits: np.ndarray, size: Sequence[int]) -> np.ndarray:
-    return np.concatenate([band.argmax(axis=0).astype(np.uint8) for _, band in bands(logits, size)])
-
-
 def _positions(inputs: int, outputs: int) -> np.ndarray:
     return np.clip((np.arange(outputs) + 0.5) * inputs / outputs - 0.5, 0, inputs - 1)
 

@@ -125,7 +125,7 @@ class Loop:
         values = np.array([seconds, self.signals.received, bool(self.signals.received)], np.float64)
         seconds, signal_sum, signalled_hosts = self.engine.sum_over_hosts(values)
         self._stop_signal = round(signal_sum / signalled_hosts) if signalled_hosts else 0
-        return seconds / self.engine.shard.count
+        return float(seconds) / self.engine.shard.count
 
     def _evaluation_is_due(self) -> bool:
         return self.validation is not None and self.schedule.evaluates_at(self.step)

@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from nlnet import data, models
-from nlnet.config import Config, image_size, inherit, override
+from nlnet.config import Config, image_size, override
 from nlnet.errors import UserError
 from nlnet.runs import Checkpoint, Run, RunMetadata, storage
 from nlnet.runs.metrics import Record
@@ -82,10 +82,13 @@ def _prepare(
     """Opens the data and builds the step, and writes nothing. The bytes are for `_store`."""
     accumulate = micro_batches(config.train, engine.devices)
     earlier = Run.find(path)
-    config = _resolved(config, earlier)
-    Run(path, config, RunMetadata(())).check_directory()
+    Run(path, earlier.complete(config) if earlier else config, RunMetadata(())).check_directory()
     resumed = earlier if earlier and earlier.checkpoints.steps() else None
+    config = _resolved(config, resumed)
     source = open_run_data(resumed, config, training=True) if resumed else data.open_source(config)
+    replaced = {name: config[name] for name in source.settings}
+    if not resumed:
+        config = override(config, source.settings)
     num_classes = len(source.class_names)
     task = create_task(override(config, {"train.accumulate": accumulate}), num_classes)
 
@@ -105,7 +108,9 @@ def _prepare(
             models.count_macs(model, image_size(config), channels),
         )
         examples = len(source.splits["train"])
-        metadata = RunMetadata(source.class_names, channels, examples, *size)
+        metadata = RunMetadata(
+            source.class_names, channels, examples, *size, replaced_settings=replaced
+        )
     return Run(path, config, metadata), source, TrainingStep(model, task, engine), network_file
 
 
@@ -113,7 +118,7 @@ def _resolved(config: Config, earlier: Run | None) -> Config:
     """The config with nothing left to the model's name or to the working directory."""
     data_path = storage.absolute(config.data.path)
     if earlier:
-        config = inherit(config, earlier.config)
+        config = earlier.complete(config)
         if data_path == earlier.config.data.path:
             data_path = earlier.find_data()
     values = {f"model.{name}": value for name, value in models.resolve(config.model).items()}
@@ -187,9 +192,8 @@ def _store(run: Run, source: data.Source, network_file: bytes | None) -> Run:
 
 def _introduction(name: str, run: Run, source: data.Source, engine: Engine, first_step: int) -> str:
     return (
-        f"{name}: {run.metadata.parameters:,} parameters; "
-        f"{len(source.splits['train']):,} training examples, {len(source.class_names):,} classes; "
-        f"{engine.describe()}"
+        f"{name}: {run.metadata.parameters:,} parameters, {len(source.class_names):,} classes; "
+        f"{engine.describe()}\n{source.summary}"
     ) + (f"\nResuming from step {first_step}." if first_step else "")
 
 

@@ -86,3 +86,12 @@ def test_a_torn_last_line_is_not_read(run):
     with run.metrics.path.open("a") as file:
         file.write('{"step": 2, "lo')
     assert run.metrics.read() == [{"step": 1}]
+
+
+def test_what_the_data_filled_in_is_no_change_of_config(tmp_path):
+    found = {"data.class_names": ("sky", "road"), "data.ignore_label": -1}
+    given = {"data.class_names": (), "data.ignore_label": 255}
+    Run.create(tmp_path, load("segment", found), RunMetadata(("a", "b"), replaced_settings=given))
+    run = Run.open(tmp_path)
+    assert run.complete(load("segment")).to_dict() == run.config.to_dict()
+    assert run.complete(load("segment", {"data.ignore_label": 7})).data.ignore_label == 7

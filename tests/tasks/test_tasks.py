@@ -82,7 +82,6 @@ def test_upsampling_is_tensorflows_bilinear_resize(before, after):
     logits = np.random.default_rng(0).normal(size=(*before, 5)).astype(np.float32)
     upsampled = upsampling.upsample(logits, after)
     np.testing.assert_allclose(upsampled, tf.image.resize(logits, after), atol=1e-4)
-    np.testing.assert_array_equal(upsampling.classes_at(logits, after), upsampled.argmax(-1))
 
 
 def test_scoring_a_large_mask_takes_less_memory_than_its_logits_did():

@@ -50,7 +50,8 @@ def test_a_run_killed_again_and_again_ends_bit_identical(reference, tmp_path):
     assert killed_at("nlnet.runs.metrics", "MetricsFile.append", 5) == [3, 4, 6]
     with (tmp_path / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 8, "lo')
-    assert killed_at("nlnet.runs.checkpoints", "Checkpoints.prune", 2)[-1] == 9
+    assert killed_at("nlnet.runs.checkpoints", "Checkpoints.prune", 1)[-1] == 8
+    assert Run.open(tmp_path).checkpoints.read().pending  # saved before its evaluation
 
     assert_resumes_exactly(tmp_path, reference)
     assert not list(tmp_path.glob("checkpoints/*.partial"))
