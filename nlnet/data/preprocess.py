@@ -14,13 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from nlnet.config import Config, task_info
+from nlnet.config import Config, image_size, task_info
+from nlnet.data import ranges
 from nlnet.errors import UserError
 
 Size = tuple[int, int]  # height, width
+# The stored values that become black and white: LOW,HIGH once or for each channel, or a word below.
+ValueRange = tuple[float, ...] | str
+DTYPE = "dtype"  # Wider integers run from 0 to 65535, and floats from 0 to 1.
+PER_FILE = "per_file"  # Each image's range is measured on that image.
 
 _MAX_ASPECT = 4 / 3  # of a random crop, relative to the network's
 _MIN_SIDE_FOR_PRODUCTS = 128  # Below this, starting a matrix product costs more than it saves.
+_VALUES_AT_ONCE = 1 << 22  # bounds the float copies of a large sheet
+_HIGH_BYTE = (127.5, 65407.5)  # With these limits, rounding gives a 16-bit value's high byte.
 
 
 class Box(NamedTuple):
@@ -60,8 +67,7 @@ class Preprocess:
     @classmethod
     def from_config(cls, config: Config) -> "Preprocess":
         """The preprocessing of a run. An image with a mask is never cropped."""
-        data = config.data
-        size = (data.image_size, data.image_size)
+        data, size = config.data, image_size(config)
         if task_info(config).target == "mask":
             return cls(size)
         return cls(size, data.eval_crop, data.min_crop_area if data.crop == "resized" else None)
@@ -218,16 +224,58 @@ def round_to_uint8(pixels: Any) -> Any:
     return tf.cast(pixels + 0.5, tf.uint8)
 
 
-def to_8_bits(values: np.ndarray, name: str) -> np.ndarray:
-    """Maps stored values to 0–255: wider integers run to 65535, and floats to 1."""
+def to_8_bits(values: np.ndarray, name: str, value_range: ValueRange = DTYPE) -> np.ndarray:
+    """Maps stored values to the pixels that the network sees.
+
+    Args:
+        values: [..., channels], of any type. uint8 is never rescaled. NaN becomes black.
+        name: What errors call the values.
+        value_range: A run's `data.value_range`.
+
+    Returns:
+        uint8. One channel becomes as many as the range has pairs.
+
+    Example:
+        >>> to_8_bits(np.array([[0], [800], [5000]], np.uint16), "scan", (0, 4000)).ravel()
+        array([  0,  51, 255], dtype=uint8)
+    """
     if values.dtype == np.uint8:
         return values
+    if value_range == DTYPE or values.dtype == bool:
+        return _scale_by_type(values, name)
+    if isinstance(value_range, str):
+        value_range = ranges.measure([ranges.sample(values)])
+    if len(value_range) > 2 and values.shape[-1] not in (1, len(value_range) // 2):
+        raise UserError(
+            f"{name} has {values.shape[-1]} channels, but data.value_range has "
+            f"{len(value_range) // 2} pairs. Give one pair, or one for each channel."
+        )
+    pixels = np.empty((*values.shape[:-1], max(values.shape[-1], len(value_range) // 2)), np.uint8)
+    rows = max(_VALUES_AT_ONCE * len(values) // max(values.size, 1), 1)
+    with np.errstate(over="ignore", invalid="ignore"):  # No-data values can be near the limit.
+        for start in range(0, len(values), rows):
+            pixels[start : start + rows] = scale(values[start : start + rows], value_range)
+    return pixels
+
+
+def scale(values: Any, limits: tuple[float, ...], xp: Any = np) -> Any:
+    """[..., channels] as whole float32 numbers: 0 up to LOW and for NaN, and 255 from HIGH."""
+    low, high = np.reshape(_HIGH_BYTE if limits == (0, 65535) else limits, (-1, 2)).T
+    cast = np.asarray if xp is np else xp.cast
+    scaled = (cast(values, "float32") - np.float32(low)) * np.float32(255 / (high - low))
+    return xp.round(xp.minimum(xp.where(scaled > 0, scaled, np.float32(0)), np.float32(255)))
+
+
+def _scale_by_type(values: np.ndarray, name: str) -> np.ndarray:
     white = 1 if values.dtype.kind in "fb" else 65535
+    if values.dtype.kind == "f":
+        values = np.nan_to_num(values, posinf=1, neginf=0)
     if not 0 <= values.min() <= values.max() <= white:
         raise UserError(
-            f"{name} holds {values.dtype} values from {values.min()} to {values.max()}. "
-            f"Scale them to run from 0 to {white}, or save 8-bit images."
+            f"{name} holds {values.dtype} values from {values.min()} to {values.max()}, but "
+            f"data.value_range is {DTYPE}, so they must run from 0 to {white}. Scale them, or "
+            "train a new run on such images without that setting."
         )
     if white == 1:
         return np.rint(values * np.float32(255)).astype(np.uint8)
-    return (values >> 8).astype(np.uint8)
+    return (values // np.uint16(256)).astype(np.uint8)

@@ -14,7 +14,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from nlnet.data.preprocess import to_8_bits
+from nlnet.data import ranges
+from nlnet.data.decoding import tiff
+from nlnet.data.preprocess import DTYPE, PER_FILE, ValueRange, to_8_bits
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
 from nlnet.support.extras import import_extra
@@ -27,12 +29,12 @@ logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # tifffile 
 
 # Leaves out formats such as EPS, for which Pillow runs another program.
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
-_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 GRAPH_REFUSAL = "Cannot decode an image: "  # starts each refusal of the in-graph decoder
 PNG_DEPTH_OFFSET = 24  # The colour type follows it.
 _JPEG_WITH_RESOLUTION = b"\xff\xd8\xff\xe0\0\x10JFIF\0\1\1\1\0\x48\0\x48\0\0"
 _TAG = ExifTags.Base
-_CHANNEL_SAMPLE = 32  # files that count_channels looks at
+_MIN_OPAQUE_SHARE = 0.25
+_SIGNATURE_BYTES = 132
 _TRANSPOSES = {  # what makes an image of each EXIF orientation upright
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -51,15 +53,65 @@ class Header(NamedTuple):
     height: int  # upright
     width: int
     bands: int  # 3 for any picture, grey or not; otherwise the bands of a multi-band TIFF
+    has_alpha: bool = False  # The last of those bands is marked as alpha.
+    is_8_bit: bool = True
+    slices: int = 1  # more in a TIFF stack
 
 
-def read_image(path: Location, channels: int = 3, file: IO[bytes] | None = None) -> np.ndarray:
+class Values(NamedTuple):
+    """An upright image's values, before any scaling."""
+
+    bands: np.ndarray  # [height, width, bands]
+    has_alpha: bool = False  # The last band is marked as alpha.
+    may_be_data: bool = False  # In a TIFF, that mark is often on infrared.
+    no_data: float | None = None
+
+    @property
+    def is_transparent(self) -> bool:
+        """Whether the last band is transparency: flat, or else mostly opaque where it is not 0."""
+        if not (self.has_alpha and self.may_be_data):
+            return self.has_alpha
+        alpha = self.bands[..., -1]
+        visible = alpha[alpha > 0]
+        is_flat = not visible.size or visible.min() == visible.max()
+        return bool(is_flat or np.mean(visible == _opaque_value(alpha)) > _MIN_OPAQUE_SHARE)
+
+    def sample(self, channels: int) -> np.ndarray:
+        """`ranges.sample` of what a network with these channels sees."""
+        pixels = ranges.sample(self.bands, self.no_data)
+        if not self.has_alpha or pixels.shape[-1] == channels:
+            return pixels
+        return pixels[pixels[:, -1] > 0, :-1] if self.is_transparent else pixels[:, :-1]
+
+    def pixels(self, name: str, channels: int, value_range: ValueRange) -> np.ndarray:
+        """uint8 [height, width, channels]."""
+        bands, count = self.bands, self.bands.shape[-1]
+        check_bands(name, count, self.has_alpha, channels)
+        if value_range == PER_FILE and bands.dtype != np.uint8:
+            value_range = ranges.measure([self.sample(channels)])
+        if count == channels:
+            return to_8_bits(bands, name, value_range)
+        colours = to_8_bits(bands[..., : count - self.has_alpha], name, value_range)
+        if self.is_transparent:
+            white = _opaque_value(bands[..., -1])
+            colours = np.dstack([colours, to_8_bits(bands[..., -1:], name, (0, white))])
+        picture = Image.fromarray(colours[..., 0] if colours.shape[-1] == 1 else colours)
+        return _over_white(picture, channels)
+
+
+def read_image(
+    path: Location,
+    channels: int = 3,
+    file: IO[bytes] | None = None,
+    value_range: ValueRange = DTYPE,
+) -> np.ndarray:
     """Decodes an image file to the picture that a viewer shows.
 
     Args:
         path: A local or gs:// file.
         channels: 1 for grey, 3 for RGB, or the number of bands of a multi-band TIFF.
         file: The same file, if it is already open.
+        value_range: What becomes black and white if the file has more than 8 bits.
 
     Returns:
         uint8 [height, width, channels], upright, with transparency laid over white.
@@ -70,30 +122,41 @@ def read_image(path: Location, channels: int = 3, file: IO[bytes] | None = None)
     """
     name = os.fspath(path)
     with opened(path, file) as file, _naming_errors(name):
-        image = _open(file, name)
-        if not isinstance(image, Image.Image):
-            bands = to_8_bits(_read_bands(image), name)
-            if bands.shape[-1] == channels:
-                return bands
-            if bands.shape[-1] not in (1, 3) and not _has_alpha(image):
-                raise _wrong_bands(name, bands.shape[-1], channels)
-            image = Image.fromarray(bands[..., 0] if bands.shape[-1] == 1 else bands)
-        elif image.format == "PNG" and "transparency" in image.info:
-            _scale_transparent_colour(image, _png_depth(file))
-        return from_pillow(image, channels, name)
+        return _pixels(_decode(file, name), name, channels, value_range)
 
 
-def from_pillow(image: Image.Image, channels: int, name: str) -> np.ndarray:
+def read_values(path: Location) -> Values:
+    """The values of a file that is a TIFF or has more than 8 bits."""
+    name = os.fspath(path)
+    with open_file(path) as file, _naming_errors(name):
+        image = _decode(file, name)
+        return image if isinstance(image, Values) else Values(np.atleast_3d(np.asarray(image)))
+
+
+def from_pillow(
+    image: Image.Image, channels: int, name: str, value_range: ValueRange = DTYPE
+) -> np.ndarray:
     """`read_image` for an image that is already open, which it leaves as it is."""
     with _naming_errors(name):
         check_size(name, image.height, image.width)
-        image = _upright(image)
-        if channels not in (1, 3):
-            if len(image.getbands()) != channels:
-                raise _wrong_bands(name, len(image.getbands()), channels)
-            return np.asarray(image)
-        image, mode = _opaque_8_bits(image, name), "RGB" if channels == 3 else "L"
-        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+        return _pixels(_load(image), name, channels, value_range)
+
+
+def check_bands(name: str, bands: int, has_alpha: bool, channels: int) -> None:
+    """Refuses an image that cannot give these channels. Grey and RGB give each other."""
+    if bands != channels and not {bands - has_alpha, channels} <= {1, 3}:
+        raise UserError(
+            f"{name} has {bands} channels, but the network takes {channels}. "
+            "Give images that all have the same bands."
+        )
+
+
+def refuse_stack(name: str, slices: int) -> None:
+    if slices > 1:
+        raise UserError(
+            f"{name} is a stack of {slices:,} pages, not one image. Save each page as a file, or, "
+            "if they are channels, say so: tifffile.imwrite(..., metadata={'axes': 'CYX'})."
+        )
 
 
 def exif_orientation(image: Image.Image) -> int:
@@ -114,7 +177,8 @@ def read_stored(path: Location) -> np.ndarray:
     with open_file(path) as file, _naming_errors(name):
         image = _open(file, name)
         if not isinstance(image, Image.Image):
-            bands = _read_bands(image)
+            refuse_stack(name, image.shape[0])
+            bands = image.read()[0]
             return bands[..., 0] if bands.shape[-1] == 1 else bands
         if image.format in ("JPEG", "MPO"):
             raise UserError(
@@ -148,32 +212,25 @@ def read_header(path: Location, file: IO[bytes] | None = None) -> Header:
     name = os.fspath(path)
     with opened(path, file) as file, _naming_errors(name):
         image = _open(file, name)
-        if not isinstance(image, Image.Image):
-            return Header(
-                "TIFF", image.imagelength, image.imagewidth, _bands(image.samplesperpixel)
-            )
+        if isinstance(image, tiff.Tiff):
+            slices, height, width, bands = image.shape
+            is_8_bit = image.dtype in (np.uint8, bool)
+            bands = 3 if bands == 1 else bands
+            return Header("TIFF", height, width, bands, image.has_alpha, is_8_bit, slices)
         width, height = image.size
+        is_8_bit = not (_is_deep(image) or (image.format == "PNG" and _png_depth(file) == 16))
         if image.format == "TIFF":  # Its size is already upright.
-            return Header("TIFF", height, width, 4 if image.mode == "RGBA" else 3)
+            bands = len(image.mode) if image.mode in ("LA", "RGBA") else 3
+            return Header("TIFF", height, width, bands, bands != 3, is_8_bit)
         if exif_orientation(image) >= 5:
             width, height = height, width
-        return Header(str(image.format), height, width, 3)
+        return Header(str(image.format), height, width, 3, False, is_8_bit)
 
 
 def count_channels(paths: Sequence[Location]) -> int:
-    """3, unless a sample of the readable files are all TIFFs with another number of bands."""
-    samples = {}
-    for path in paths[:: len(paths) // _CHANNEL_SAMPLE + 1]:
-        with contextlib.suppress(UserError):  # It is reported when the files are checked.
-            samples[read_header(path).bands] = path
-    if len(samples) != 1:
-        return 3
-    bands, path = samples.popitem()
-    with contextlib.suppress(UserError):
-        # Infrared is often marked as alpha, so only its values show that a band is just that.
-        if bands == 4 and read_image(path, 4)[..., 3].min() == 255:
-            return read_image(path, 3).shape[-1]
-    return bands
+    from nlnet.data.decoding import pixels
+
+    return pixels.count_channels([os.fspath(path) for path in paths])
 
 
 def is_image(path: str) -> bool:
@@ -181,7 +238,7 @@ def is_image(path: str) -> bool:
     if not is_remote(path) and not os.path.isfile(path):
         return False
     with open_file(path) as file:
-        if file.read(4) in _TIFF_SIGNATURES:
+        if file.read(4) in tiff.SIGNATURES:
             return True
         try:
             return bool(_open_with_pillow(file))
@@ -230,23 +287,87 @@ def _naming_errors(name: str) -> Iterator[None]:
 
 
 def _open(file: IO[bytes], name: str) -> Any:
-    """Parses the header: a Pillow image, or a tifffile page where Pillow would lose values."""
+    """Parses the header: a Pillow image, or a `Tiff` where Pillow would lose values."""
     file.seek(0)
-    signature = file.read(4)
+    start = file.read(_SIGNATURE_BYTES)
+    _refuse_other_formats(name, start)
     try:
         image = _open_with_pillow(file)
     except UnidentifiedImageError:
-        if signature not in _TIFF_SIGNATURES:
-            cause = "is not a JPEG, PNG, TIFF, BMP, GIF or WebP image" if signature else "is empty"
+        if start[:4] not in tiff.SIGNATURES:
+            cause = "is not a JPEG, PNG, TIFF, BMP, GIF or WebP image" if start else "is empty"
             raise UserError(f"{name} {cause}. Replace or remove it.") from None
+        is_lossless = False
     else:
         check_size(name, image.height, image.width)
-        if image.format != "TIFF" or _pillow_is_lossless(image):
+        is_lossless = image.format != "TIFF" or _pillow_is_lossless(image)
+        if image.format != "TIFF" or (is_lossless and not _may_have_pages(image)):
             return image
-    file.seek(0)
-    page = import_extra("tifffile", "geo").TiffFile(file).pages.first
-    check_size(name, page.imagelength, page.imagewidth)
-    return page
+    described = tiff.Tiff(file)
+    check_size(name, *described.shape[1:3])
+    return image if is_lossless and described.is_one_page else described
+
+
+def _refuse_other_formats(name: str, start: bytes) -> None:
+    pass
+
+
+def _decode(file: IO[bytes], name: str) -> Image.Image | Values:
+    image = _open(file, name)
+    if isinstance(image, tiff.Tiff):
+        refuse_stack(name, image.shape[0])
+        return Values(image.read()[0], image.has_alpha, True, image.no_data)
+    if image.format == "PNG":
+        depth = _png_depth(file)
+        if depth == 16 and not _is_deep(image):
+            return _load_colour_png(image, file)
+        # Pillow scales the pixels to 8 bits, but not the grey that stands for transparent.
+        if image.mode == "L" and image.info.get("transparency", 256) < 2**depth:
+            image.info["transparency"] *= 255 // (2**depth - 1)
+    return _load(image)
+
+
+def _load(image: Image.Image) -> Image.Image | Values:
+    """An upright 8-bit picture, or else the values."""
+    upright = _upright(image)
+    if _is_deep(image):
+        no_data = tiff.no_data(getattr(image, "tag_v2", {}).get(tiff.NO_DATA_TAG))
+        return _keyed(np.asarray(upright)[..., None], image)._replace(no_data=no_data)
+    if image.format == "TIFF" and image.mode in ("LA", "RGBA"):
+        return Values(np.asarray(upright), has_alpha=True, may_be_data=True)
+    return upright
+
+
+def _load_colour_png(image: Image.Image, file: IO[bytes]) -> Values:
+    """Pillow keeps only the high bytes of 16-bit colour, so it decodes again for the low ones."""
+    layout, high = image.tile[0].args, np.asarray(_upright(image))
+    again = Image.open(file, formats=["PNG"])
+    is_grey = layout == "LA;16B"
+    again.tile = [again.tile[0]._replace(args="RGBA" if is_grey else f"{image.mode};16L")]
+    low = np.asarray(_upright(again))
+    if is_grey:
+        high, low = low[..., ::2], low[..., 1::2]
+    bands = high.astype(np.uint16) << 8 | low
+    return _keyed(bands, image) if image.mode == "RGB" else Values(bands, has_alpha=True)
+
+
+def _keyed(bands: np.ndarray, image: Image.Image) -> Values:
+    """Turns a PNG's transparent colour into an alpha band."""
+    if "transparency" not in image.info:
+        return Values(bands)
+    is_opaque = (bands != image.info["transparency"]).any(-1)
+    return Values(np.dstack([bands, is_opaque * np.uint16(65535)]), has_alpha=True)
+
+
+def _pixels(
+    image: Image.Image | Values, name: str, channels: int, value_range: ValueRange
+) -> np.ndarray:
+    if isinstance(image, Values):
+        return image.pixels(name, channels, value_range)
+    if channels in (1, 3):
+        return _over_white(image, channels)
+    check_bands(name, len(image.getbands()), False, channels)
+    return np.asarray(image)
 
 
 def _open_with_pillow(file: IO[bytes]) -> Image.Image:
@@ -276,54 +397,34 @@ def _png_depth(file: IO[bytes]) -> int:
     return file.read(1)[0]
 
 
-def _scale_transparent_colour(png: Image.Image, depth: int) -> None:
-    """Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
-    colour = png.info["transparency"]
-    if png.mode == "RGB" and depth == 16:
-        png.info["transparency"] = tuple(value >> 8 for value in colour)
-    elif png.mode == "L" and colour < 2**depth:
-        png.info["transparency"] = colour * 255 // (2**depth - 1)
-
-
 def _tags(image: Any) -> Any:
     return image.tag_v2
 
 
-def _pillow_is_lossless(tiff: Image.Image) -> bool:
-    samples = _tags(tiff).get(_TAG.SamplesPerPixel, 1)
-    depth = max(_tags(tiff).get(_TAG.BitsPerSample, (1,)))
-    return samples == len(tiff.getbands()) and (depth <= 8 or tiff.mode == "I;16")
+def _pillow_is_lossless(image: Image.Image) -> bool:
+    tags = _tags(image)
+    depth = max(tags.get(_TAG.BitsPerSample, (1,)))
+    is_signed = 2 in tags.get(_TAG.SampleFormat, ())
+    has_all_bands = tags.get(_TAG.SamplesPerPixel, 1) == len(image.getbands())
+    return has_all_bands and not is_signed and (depth <= 8 or image.mode == "I;16")
 
 
-def _bands(samples: int) -> int:
-    return 3 if samples == 1 else samples
+def _may_have_pages(image: Any) -> bool:
+    """ImageJ may list only the first page of a stack."""
+    return image.is_animated or "\nimages=" in str(_tags(image).get(_TAG.ImageDescription))
 
 
-def _read_bands(page: Any) -> np.ndarray:
-    planes = page.asarray().reshape(page.shaped)[:, 0]  # [planes, height, width, interleaved]
-    return np.moveaxis(planes, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
 
 
-def _has_alpha(page: Any) -> bool:
-    return page.samplesperpixel in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
+def _opaque_value(alpha: np.ndarray) -> int:
+    return 1 if alpha.dtype.kind in "fb" else 255 if alpha.max() <= 255 else 65535
 
 
-def _wrong_bands(name: str, bands: int, channels: int) -> UserError:
-    return UserError(
-        f"{name} has {bands} channels, but the network takes {channels}. "
-        "Give images that all have the same bands."
-    )
-
-
-def _opaque_8_bits(image: Image.Image, name: str) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow's conversion clips these.
-        values = np.asarray(image)
-        grey = to_8_bits(values, name)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        return Image.fromarray(grey)
-    if not image.has_transparency_data:
-        return image
-    page, image = Image.new("RGB", image.size, "white"), image.convert("RGBA")
-    page.paste(image, mask=image)
-    return page
+def _over_white(image: Image.Image, channels: int) -> np.ndarray:
+    if image.has_transparency_data:
+        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    mode = "RGB" if channels == 3 else "L"
+    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))

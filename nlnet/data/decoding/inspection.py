@@ -9,7 +9,14 @@ from typing import IO, NamedTuple, TypeVar
 import numpy as np
 from PIL import ExifTags, Image
 
-from nlnet.data.decoding.images import check_size, exif_orientation, opened, read_header, read_image
+from nlnet.data.decoding.images import (
+    check_size,
+    exif_orientation,
+    opened,
+    read_header,
+    read_image,
+    refuse_stack,
+)
 
 T = TypeVar("T")
 
@@ -24,10 +31,13 @@ class ImageInfo(NamedTuple):
     ordinary: bool  # a complete, upright, 8-bit JPEG in grey or RGB, which tf.data can decode
     height: int
     width: int
+    bands: int = 3  # These three are as in `Header`.
+    has_alpha: bool = False
+    is_8_bit: bool = True
 
 
 def inspect(path: str, file: IO[bytes] | None = None) -> ImageInfo:
-    """Refuses a file that is empty, cut off, too large or no image.
+    """Refuses a file that is empty, cut off, too large, a stack or no image.
 
     Pass `file` if the path is already open. It is left open, at any position.
     """
@@ -36,9 +46,11 @@ def inspect(path: str, file: IO[bytes] | None = None) -> ImageInfo:
             check_size(path, *size)
             return ImageInfo(True, *size)
         header = read_header(path, file)
+        refuse_stack(path, header.slices)
+        size = header.height, header.width
         if not _looks_complete(file, header.format):
-            return ImageInfo(False, *read_image(path, header.bands, file).shape[:2])
-    return ImageInfo(False, header.height, header.width)
+            size = read_image(path, header.bands, file, (0, 1)).shape[:2]
+    return ImageInfo(False, *size, header.bands, header.has_alpha, header.is_8_bit)
 
 
 def inspect_all(paths: list[str], inspect: Callable[[str], T] = inspect) -> list[T]:  # type: ignore[assignment]

@@ -39,7 +39,7 @@ class FileSplit(GraphSplit):
 
     @functools.cached_property
     def _columns(self) -> dict[str, np.ndarray]:
-        ordinary, heights, widths = np.array(self._files.infos, np.int64).T
+        ordinary, heights, widths = np.array([info[:3] for info in self._files.infos], np.int64).T
         fits = heights * widths <= MAX_JPEG_PIXELS
         return {
             "path": np.array([os.fsencode(path) for path in self._files.paths], object),

@@ -1,0 +1,97 @@
+"""Measures the range of values that gives data of more than 8 bits its contrast."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_SAMPLE_VALUES, _MIN_SAMPLE_PIXELS = 1 << 15, 256  # of one image
+_TAIL = 0.005  # This share at each end may be hot or dead pixels.
+_MARGIN = 0.25  # how far the range reaches into the tails, relative to the rest
+_MIN_FILL = 0.5  # A range suits the channels that fill this share of it.
+_USUAL_RANGES = ((0.0, 1.0), (0.0, 255.0), (0.0, 65535.0))
+_LARGE_FILL_VALUE = 9999
+
+
+def sample(values: np.ndarray, no_data: float | None = None) -> np.ndarray:
+    """A bounded float64 [pixels, channels] sample of [..., channels], with NaN for no data."""
+    count = math.prod(values.shape[:-1])
+    wanted = max(_SAMPLE_VALUES // values.shape[-1], _MIN_SAMPLE_PIXELS)
+    # Not evenly spaced, which could meet one column only.
+    places = (
+        np.random.RandomState(0).randint(count, size=wanted) if count > wanted else range(count)
+    )
+    pixels = values[np.unravel_index(places, values.shape[:-1])].astype(np.float64)
+    return pixels if no_data is None else np.where(pixels == no_data, np.nan, pixels)
+
+
+def measure(samples: Sequence[np.ndarray]) -> tuple[float, ...]:
+    """The value range of some images, whatever their order.
+
+    Args:
+        samples: The `sample` of each image. Grey ones count for every channel.
+
+    Returns:
+        LOW,HIGH if one pair leaves every channel half of its grey levels, and else a pair for
+        each. Data that fills 0 to 1, 255 or 65535 gets just that.
+
+    Example:
+        >>> measure([sample(np.arange(700, 1701, dtype=np.uint16)[:, None])])
+        (700.0, 1700.0)
+    """
+    count = max(each.shape[-1] for each in samples)
+    pooled = np.concatenate([np.broadcast_to(each, (len(each), count)) for each in samples])
+    channels = np.array([_measure_channel(values) for values in pooled.T])
+    known = channels[~np.isnan(channels[:, 0])]
+    if not len(known):
+        return _USUAL_RANGES[0]
+    spans = known[:, 2] - known[:, 1]
+    shared = _rounded(known[:, 0].min(), known[:, 3].max())
+    for low, high in (*_USUAL_RANGES, shared):
+        slack = (high - low) / 50  # Resampling overshoots a little.
+        holds_all = low - slack <= known[:, 1].min() and known[:, 2].max() <= high + slack
+        if holds_all and spans.any() and spans[spans > 0].min() >= _MIN_FILL * (high - low):
+            return low, high
+    pairs = [_rounded(low, high) if low < high else shared for low, _, _, high in channels]
+    return pairs[0] if len(set(pairs)) == 1 else tuple(limit for pair in pairs for limit in pair)
+
+
+def _measure_channel(values: np.ndarray) -> tuple[float, ...]:
+    """LOW, the two ends of the bulk of the values, and HIGH."""
+    values = np.sort(values[np.abs(values) < 1e30])  # Beyond are NaN and floats' fill values.
+    if not len(values):
+        return (math.nan,) * 4
+    data = _without_fill(_without_fill(values))  # A mosaic may have two kinds.
+    start, end = _bulk(data)
+    if start == end:  # Nearly all is background, so the rest is the picture.
+        rest = data[data != start]
+        start, end = np.sort([start, *_bulk(rest)])[::2] if len(rest) else (start, end)
+    margin = _MARGIN * (end - start)
+    return max(values[0], start - margin), start, end, min(values[-1], end + margin)
+
+
+def _bulk(values: np.ndarray) -> tuple[float, float]:
+    tail = int(len(values) * _TAIL)
+    return values[tail], values[-1 - tail]
+
+
+def _without_fill(values: np.ndarray) -> np.ndarray:
+    """Drops an undeclared no-data value, such as -9999, 0 or 65535, that lies far from the rest."""
+    lowest, highest = values[0], values[-1]
+    suspects = [lowest] if lowest < 0 or lowest == 0 < 1 < highest else []
+    if highest >= _LARGE_FILL_VALUE:
+        suspects.append(highest)
+    rest = values[~np.isin(values, suspects)]
+    if not len(rest):
+        return values
+    start, end = _bulk(rest)
+    fills = [value for value in suspects if max(start - value, value - end) > end - start > 0]
+    return values[~np.isin(values, fills)]
+
+
+def _rounded(low: float, high: float) -> tuple[float, float]:
+    """To digits that matter, since users read these numbers."""
+    if low == high:
+        low, high = min(low, 0.0), max(high, 0.0) if high else 1.0
+    digits = 3 - math.floor(math.log10(high - low))
+    return round(float(low), digits), round(float(high), digits)
