@@ -9,13 +9,13 @@ import tifffile
 from PIL import Image
 
 from nlnet.data.decoding.images import (
-    count_channels,
     from_pillow,
     read_header,
     read_image,
     read_stored,
 )
 from nlnet.data.decoding.inspection import inspect
+from nlnet.data.decoding.pixels import count_channels
 from nlnet.data.decoding.volumes import read_shape, read_volume
 from nlnet.errors import UserError
 from tests import buckets
@@ -52,8 +52,8 @@ def test_the_format_comes_from_the_content(kind, tmp_path):
     path = write(tmp_path / "a.JPEG", (SAME_AS_PHOTO | CLOSE_TO_PHOTO)[kind])
     tolerance = 0 if kind in SAME_AS_PHOTO else 5
     np.testing.assert_allclose(read_image(path).astype(int), PHOTO, atol=tolerance)
-    assert read_header(path)[1:] == (24, 32, 3)
-    assert inspect(str(path)) == (False, 24, 32)
+    assert read_header(path)[1:4] == (24, 32, 3)
+    assert inspect(str(path))[:3] == (False, 24, 32)
 
 
 @pytest.mark.parametrize("content", [encoded(GREY, "PNG"), deep_png(GREY * np.uint16(257))])
@@ -90,11 +90,14 @@ def test_tiffs_keep_all_their_bands(bands, scale, planar, tmp_path):
         read_image(path, 5)
 
 
-def test_opaque_alpha_is_no_band_and_a_mixed_set_is_rgb(tmp_path):
+def test_opaque_alpha_is_no_band_and_a_mixed_set_is_refused(tmp_path):
     opaque = write(tmp_path / "a.tif", encoded(Image.fromarray(PHOTO).convert("RGBA"), "TIFF"))
     infrared = write(tmp_path / "b.tif", encoded(noise(4, 4, channels=4), "TIFF"))
-    sets = [[opaque], [infrared], [infrared, write(tmp_path / "c.png", PHOTO)]]
-    assert [count_channels(paths) for paths in sets] == [3, 4, 3]
+    rgb = write(tmp_path / "c.png", PHOTO)
+    sets = [[opaque], [opaque, rgb], [infrared], [opaque, infrared], [infrared, opaque]]
+    assert [count_channels(paths) for paths in sets] == [3, 3, 4, 4, 4]
+    with pytest.raises(UserError, match=r"1 with 3, such as .*c.png; 1 with 4, such as .*b.tif"):
+        count_channels([infrared, rgb])
 
 
 def test_floats_run_from_zero_to_one(tmp_path):
@@ -144,7 +147,7 @@ def test_ordinary_jpegs_are_told_from_the_header(tmp_path):
         encoded(GREY, "JPEG", exif=upright),
         encoded(PHOTO, "JPEG") + b"a phone's own data",
     ]:
-        assert inspect(str(write(tmp_path / "a.png", content))) == (True, 24, 32)
+        assert inspect(str(write(tmp_path / "a.png", content)))[:3] == (True, 24, 32)
 
 
 def test_only_regular_files_are_read(tmp_path, monkeypatch):

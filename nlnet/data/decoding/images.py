@@ -8,7 +8,7 @@ import io
 import logging
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -225,12 +225,6 @@ def read_header(path: Location, file: IO[bytes] | None = None) -> Header:
         if exif_orientation(image) >= 5:
             width, height = height, width
         return Header(str(image.format), height, width, 3, False, is_8_bit)
-
-
-def count_channels(paths: Sequence[Location]) -> int:
-    from nlnet.data.decoding import pixels
-
-    return pixels.count_channels([os.fspath(path) for path in paths])
 
 
 def is_image(path: str) -> bool:

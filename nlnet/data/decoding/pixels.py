@@ -60,9 +60,13 @@ class PixelReader:
         """uint8 [height, width, channels]. Pass `file` if the path is already open."""
         return images.read_image(path, self.channels, file, self.value_range)
 
-    def check(self, path: str, info: ImageInfo) -> None:
-        """Refuses, from its header, a file that `read` would refuse for its bands or pages."""
-        images.check_bands(path, info.bands, info.has_alpha, self.channels)
+    def misfits(self, paths: Sequence[str], inspect: Inspect = inspect) -> Iterator[str]:
+        """From the headers alone, the errors that `read` would raise for the number of bands."""
+        for path, info in _infos(paths, inspect):
+            try:
+                images.check_bands(path, info.bands, info.has_alpha, self.channels)
+            except UserError as error:
+                yield str(error)
 
 
 def count_channels(paths: Sequence[str], inspect: Inspect = inspect) -> int:

@@ -1,18 +1,21 @@
 """Carries a user's mistake out of tf.data, which turns every exception into one of its own."""
 
+import ast
 import base64
 import contextlib
+import dataclasses
 import os
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nlnet.data.decoding.images import GRAPH_REFUSAL, read_image
+from nlnet.data.decoding.images import GRAPH_REFUSAL
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.errors import UserError
 
 # The text is in base64, because TensorFlow escapes it and wraps it in more text.
-_REPORT = re.compile(r"nlnet (?:message|file with (\d+) channels) <([\w=-]*)>")
+_REPORT = re.compile(r"nlnet (message|file) <([\w=-]*)>")
 _DECODER_REFUSAL = re.compile(re.escape(GRAPH_REFUSAL) + r"([^\]]*)\]")
 _DECODER_FAILURE = re.compile(r"\{\{node [^}]*(Decode(AndCrop)?(Jpeg|Png|Bmp|Image)|JpegShape)")
 
@@ -34,9 +37,9 @@ def refuse_unless(condition: Any, message: Any) -> Any:
     return _report(condition, "message", message)
 
 
-def blame_file_unless(condition: Any, path: Any, channels: int) -> None:
+def blame_file_unless(condition: Any, path: Any, pixels: PixelReader) -> None:
     """The same for an image file, whose fault `explained_errors` then finds out."""
-    _report(condition, f"file with {channels} channels", path)
+    _report(condition, "file", f"{dataclasses.astuple(pixels)}\n" + path)
 
 
 def _report(condition: Any, kind: str, text: Any) -> Any:
@@ -55,11 +58,12 @@ def _cause(message: str) -> str | None:
         return "An image in the TFDS data set is damaged. Prepare the data set again without it."
     if not (report := _REPORT.search(message)):
         return None
-    channels, text = report[1], os.fsdecode(base64.urlsafe_b64decode(report[2]))
-    if not channels:
+    text = os.fsdecode(base64.urlsafe_b64decode(report[2]))
+    if report[1] == "message":
         return text
+    reader, path = text.split("\n", 1)
     try:
-        read_image(text, int(channels))
+        PixelReader(*ast.literal_eval(reader)).read(path)
     except UserError as error:
         return str(error)
-    return f"TensorFlow could not read {text}. If that happens again, replace or remove it."
+    return f"TensorFlow could not read {path}. If that happens again, replace or remove it."

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from nlnet.data.decoding.images import read_image
 from nlnet.data.decoding.tensorflow import MAX_JPEG_PIXELS, decode_jpeg
 from nlnet.data.loaders.cropping import Cropper, smart_cond
 from nlnet.data.loaders.errors import blame_file_unless
@@ -99,7 +98,7 @@ class FileSplit(GraphSplit):
         content = tf.io.read_file(row["path"]) if content is None else content
 
         def read(path: bytes, data: bytes) -> np.ndarray:
-            return read_image(os.fsdecode(path), channels, io.BytesIO(data))
+            return self._files.pixels.read(os.fsdecode(path), io.BytesIO(data))
 
         def with_pillow() -> tf.Tensor:
             image = tf.numpy_function(read, [row["path"], content], tf.uint8)
@@ -117,7 +116,9 @@ class FileSplit(GraphSplit):
 
         def checked(decoded: tf.Tensor, images: tf.Tensor) -> Rows:
             missing = tf.not_equal(decoded, paths)
-            blame_file_unless(~tf.reduce_any(missing), paths[tf.argmax(missing)], shape[-1])
+            blame_file_unless(
+                ~tf.reduce_any(missing), paths[tf.argmax(missing)], self._files.pixels
+            )
             return rows | {"image": images}
 
         return (

@@ -14,7 +14,7 @@ _LAYOUT = "Put each class's images in a folder of its own"
 
 def read(path: str, options: ReadOptions) -> LabelTable:
     if options.resuming:
-        return _read_again(path, options.class_names)
+        return _read_again(path, options)
     folders = _split_folders(path)
     if folders and "train" not in folders:
         raise UserError(f"{path} has a {' and a '.join(folders)} folder, but none named train.")
@@ -30,11 +30,14 @@ def read(path: str, options: ReadOptions) -> LabelTable:
     if not names:
         classes.check_count(len(found["train"]), folders["train"])
         names = tuple(sorted(set(map(normalize_name, found["train"]))))
-    return LabelTable({split: _rows(folders[split], found[split], names) for split in found}, names)
+    return LabelTable(
+        {split: _rows(folders[split], found[split], names) for split in found}, names, options
+    )
 
 
-def _read_again(path: str, names: tuple[str, ...]) -> LabelTable:
+def _read_again(path: str, options: ReadOptions) -> LabelTable:
     """Lists a run's own data. Misplaced files are no fault, as the run may recognise them."""
+    names = options.class_names
     folders, inside = _split_folders(path), listing.list_folders(path)
     classes_inside = {at for name, at in inside.items() if normalize_name(name) in names}
     if classes_inside - set(folders.values()) and folders.get("train") in (None, *classes_inside):
@@ -47,7 +50,7 @@ def _read_again(path: str, names: tuple[str, ...]) -> LabelTable:
         splits[split] = _rows(folder, found_classes, names, allow_unknown=True)
         strays = listing.list_images(folder, deep=False)
         splits[split] += [_row(folder, image, UNKNOWN_CLASS) for image in strays]
-    return LabelTable(splits, names)
+    return LabelTable(splits, names, options)
 
 
 def _split_folders(path: str) -> dict[str, str]:

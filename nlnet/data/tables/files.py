@@ -7,9 +7,11 @@ from typing import IO, Any
 import numpy as np
 
 from nlnet.data import fingerprints
-from nlnet.data.decoding.images import count_channels, open_file, read_image
+from nlnet.data.decoding.images import open_file, read_image
 from nlnet.data.decoding.inspection import inspect, inspect_all
-from nlnet.data.tables.base import Row, Table
+from nlnet.data.decoding.pixels import PixelReader, count_channels
+from nlnet.data.preprocess import PER_FILE
+from nlnet.data.tables.base import ReadOptions, Row, Table
 from nlnet.errors import UserError
 
 _MAX_THUMBNAIL_PIXELS = 16_000_000  # Aerial sheets take seconds to decode.
@@ -50,8 +52,14 @@ class FileScanner:
 class FileTable(Table):
     """Rows whose `image` is a path."""
 
-    def __init__(self, splits: Mapping[str, Sequence[Row]], class_names: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        splits: Mapping[str, Sequence[Row]],
+        class_names: tuple[str, ...],
+        options: ReadOptions,
+    ) -> None:
         super().__init__(splits, class_names)
+        self.options = options
         self.scanner = FileScanner()
 
     def paths(self, indices: np.ndarray) -> list[str]:
@@ -62,12 +70,24 @@ class FileTable(Table):
         return hashes + np.fromiter((self.rows[i].tile or 0 for i in indices.tolist()), np.uint64)
 
     def count_channels(self, indices: np.ndarray) -> int:
-        return count_channels(self.paths(indices))
+        return count_channels(self.paths(indices), self.scanner.info)
+
+    def pixel_reader(self, indices: Mapping[str, np.ndarray], channels: int) -> PixelReader:
+        """Measures the value range on "train" unless it is given, and reports misfit bands."""
+        training = self.paths(indices["train"]) if "train" in indices else []
+        pixels = PixelReader.measure(
+            training, channels, self.options.value_range, self.scanner.info
+        )
+        self.settings["data.value_range"] = pixels.value_range
+        for rows in indices.values():
+            for message in pixels.misfits(self.paths(rows), self.scanner.info):
+                self.options.faults.add(message)
+        return pixels
 
     def thumbnail(self, index: int, channels: int) -> np.ndarray | None:
         path = self.rows[index].image
         with contextlib.suppress(UserError):  # It is reported when the file is used.
             info = self.scanner.info(path)
             if info.height * info.width <= _MAX_THUMBNAIL_PIXELS:
-                return fingerprints.thumbnail(read_image(path, channels))
+                return fingerprints.thumbnail(read_image(path, channels, value_range=PER_FILE))
         return None

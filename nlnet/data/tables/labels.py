@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nlnet.data.decoding.images import read_image
 from nlnet.data.decoding.inspection import ImageInfo, inspect_all
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.source import Examples
 from nlnet.data.tables.base import Row
 from nlnet.data.tables.files import FileScanner, FileTable
@@ -25,8 +25,9 @@ class LabelTable(FileTable):
     def examples(
         self, indices: Mapping[str, np.ndarray], labels: np.ndarray, channels: int
     ) -> dict[str, Examples]:
+        pixels = self.pixel_reader(indices, channels)
         return {
-            split: FileExamples(self.paths(rows), labels[rows], channels, self.scanner)
+            split: FileExamples(self.paths(rows), labels[rows], pixels, self.scanner)
             for split, rows in indices.items()
         }
 
@@ -37,7 +38,7 @@ class FileExamples(Examples):
 
     paths: list[str]
     labels: np.ndarray
-    channels: int
+    pixels: PixelReader
     scanner: FileScanner
 
     @functools.cached_property
@@ -51,7 +52,7 @@ class FileExamples(Examples):
         return self.paths[index]
 
     def image(self, index: int) -> np.ndarray:
-        return read_image(self.paths[index], self.channels)
+        return self.pixels.read(self.paths[index])
 
     def target(self, index: int) -> int:
         return int(self.labels[index])

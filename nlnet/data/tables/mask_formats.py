@@ -11,6 +11,7 @@ import numpy as np
 from nlnet.data.decoding import volumes
 from nlnet.data.decoding.images import read_header, read_image, read_stored
 from nlnet.data.decoding.inspection import ImageInfo, inspect
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.source import IGNORED
 from nlnet.data.tables.base import MaskOptions, Row
 from nlnet.errors import UserError
@@ -46,7 +47,7 @@ class MaskFormat(abc.ABC):
         """The mask's raw values, one plane at a time."""
 
     @abc.abstractmethod
-    def tiles(self, row: Row, channels: int) -> Iterator[Tile]:
+    def tiles(self, row: Row, pixels: PixelReader) -> Iterator[Tile]:
         """Decodes the pair, and yields all its tiles."""
 
     def ids(self, row: Row) -> Iterator[np.ndarray]:
@@ -84,8 +85,8 @@ class ImageFormat(MaskFormat):
         # With data.colors, a palette image counts by its colours and not by its indices.
         yield read_image(row.target) if self.options.has_colors and values.ndim == 2 else values
 
-    def tiles(self, row: Row, channels: int) -> Iterator[Tile]:
-        image = read_image(row.image, channels)
+    def tiles(self, row: Row, pixels: PixelReader) -> Iterator[Tile]:
+        image = pixels.read(row.image)
         [ids] = self.ids(row)
         return cut_tiles(image, ids, self.options.tile_size)
 
@@ -110,7 +111,7 @@ class VolumeFormat(MaskFormat):
     def stored(self, row: Row) -> Iterator[np.ndarray]:
         return iter(volumes.read_mask(row.target, row.image))
 
-    def tiles(self, row: Row, channels: int) -> Iterator[Tile]:
+    def tiles(self, row: Row, pixels: PixelReader) -> Iterator[Tile]:
         return zip(volumes.read_volume(row.image)[0], self.ids(row), strict=True)
 
 

@@ -8,7 +8,7 @@ from multiprocessing.pool import ThreadPool
 import numpy as np
 
 from nlnet.data.decoding import masks
-from nlnet.data.decoding.images import read_image
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.source import Examples
 from nlnet.data.tables.base import ReadOptions, Row
 from nlnet.data.tables.files import FileScanner, FileTable
@@ -33,7 +33,9 @@ class MaskTable(FileTable):
     ) -> None:
         """`class_names` are the data set's own, if it has any."""
         assert options.masks
-        super().__init__(splits, options.class_names or options.masks.class_names(class_names))
+        super().__init__(
+            splits, options.class_names or options.masks.class_names(class_names), options
+        )
         self.format = format(options.masks, len(self.class_names))
         self.scanner = FileScanner(self.format.inspect)
         self._faults = options.faults
@@ -59,11 +61,12 @@ class MaskTable(FileTable):
         for split, rows in pairs.items():
             self._check_masks(split, _shuffled(rows))
         tiles = {split: rows for split, rows in tiles.items() if rows}
+        pixels = (
+            PixelReader(channels) if self.format.channels else self.pixel_reader(indices, channels)
+        )
         if not self.format.tile_word:
-            return {
-                split: PairExamples(rows, self.format, channels) for split, rows in tiles.items()
-            }
-        store = TileStore(lambda row: self.format.tiles(row, channels))
+            return {split: PairExamples(rows, self.format, pixels) for split, rows in tiles.items()}
+        store = TileStore(lambda row: self.format.tiles(row, pixels))
         word = self.format.tile_word
         return {split: TileExamples(rows, store, word) for split, rows in tiles.items()}
 
@@ -136,8 +139,8 @@ class MaskTable(FileTable):
 class PairExamples(Examples):
     """Whole images with their masks."""
 
-    def __init__(self, rows: list[Row], format: MaskFormat, channels: int) -> None:
-        self._rows, self._format, self._channels = rows, format, channels
+    def __init__(self, rows: list[Row], format: MaskFormat, pixels: PixelReader) -> None:
+        self._rows, self._format, self._pixels = rows, format, pixels
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -146,7 +149,7 @@ class PairExamples(Examples):
         return self._rows[index].image
 
     def image(self, index: int) -> np.ndarray:
-        return read_image(self._rows[index].image, self._channels)
+        return self._pixels.read(self._rows[index].image)
 
     def target(self, index: int) -> np.ndarray:
         return next(self._format.ids(self._rows[index]))

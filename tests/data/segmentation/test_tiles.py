@@ -10,6 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nlnet.data import read_catalog
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.decoding.volumes import as_stored, read_mask, read_volume
 from nlnet.data.source import IGNORED
 from nlnet.data.tables import mask_formats
@@ -40,9 +41,9 @@ def test_tiles_label_every_pixel_exactly_once(height, width, size):
 
 def test_a_sheet_is_on_one_side_and_decoded_once_in_any_order(tmp_path, monkeypatch):
     splits = read_tiled(write_own(tmp_path / "data", shape=(16, 24)), 8, val_fraction=0.5)
-    decoded, read_image = collections.Counter(), mask_formats.read_image
+    decoded, read = collections.Counter(), PixelReader.read
     monkeypatch.setattr(
-        mask_formats, "read_image", lambda path, n: decoded.update([path]) or read_image(path, n)
+        PixelReader, "read", lambda self, path: decoded.update([path]) or read(self, path)
     )
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     files = set(tmp_path.rglob("*"))
