@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from nlnet.data import ranges
-from nlnet.data.decoding import tiff
+from nlnet.data.decoding import jpeg, other_formats, tiff
 from nlnet.data.preprocess import DTYPE, PER_FILE, ValueRange, to_8_bits
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
@@ -29,12 +29,12 @@ logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # tifffile 
 
 # Leaves out formats such as EPS, for which Pillow runs another program.
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "GIF", "WEBP", "PPM", "JPEG2000", "AVIF")
+JPEG_FORMATS = ("JPEG", "MPO")
 GRAPH_REFUSAL = "Cannot decode an image: "  # starts each refusal of the in-graph decoder
 PNG_DEPTH_OFFSET = 24  # The colour type follows it.
 _JPEG_WITH_RESOLUTION = b"\xff\xd8\xff\xe0\0\x10JFIF\0\1\1\1\0\x48\0\x48\0\0"
 _TAG = ExifTags.Base
 _MIN_OPAQUE_SHARE = 0.25
-_SIGNATURE_BYTES = 132
 _TRANSPOSES = {  # what makes an image of each EXIF orientation upright
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -121,14 +121,14 @@ def read_image(
         (375, 500, 3)
     """
     name = os.fspath(path)
-    with opened(path, file) as file, _naming_errors(name):
+    with opened(path, file) as file, naming_errors(name):
         return _pixels(_decode(file, name), name, channels, value_range)
 
 
 def read_values(path: Location) -> Values:
     """The values of a file that is a TIFF or has more than 8 bits."""
     name = os.fspath(path)
-    with open_file(path) as file, _naming_errors(name):
+    with open_file(path) as file, naming_errors(name):
         image = _decode(file, name)
         return image if isinstance(image, Values) else Values(np.atleast_3d(np.asarray(image)))
 
@@ -137,7 +137,7 @@ def from_pillow(
     image: Image.Image, channels: int, name: str, value_range: ValueRange = DTYPE
 ) -> np.ndarray:
     """`read_image` for an image that is already open, which it leaves as it is."""
-    with _naming_errors(name):
+    with naming_errors(name):
         check_size(name, image.height, image.width)
         return _pixels(_load(image), name, channels, value_range)
 
@@ -174,8 +174,8 @@ def read_stored(path: Location) -> np.ndarray:
     A palette's indices are the values. JPEG is refused, since it does not keep them.
     """
     name = os.fspath(path)
-    with open_file(path) as file, _naming_errors(name):
-        image = _open(file, name)
+    with open_file(path) as file, naming_errors(name):
+        image = open_image(file, name)
         if not isinstance(image, Image.Image):
             refuse_stack(name, image.shape[0])
             bands = image.read()[0]
@@ -187,14 +187,14 @@ def read_stored(path: Location) -> np.ndarray:
             )
         depth, inverted = 8, False
         if image.format == "PNG":
-            depth = _png_depth(file)
+            depth = png_depth(file)
         elif image.format == "TIFF":
             depth = max(_tags(image).get(_TAG.BitsPerSample, (1,)))
             inverted = _tags(image).get(_TAG.PhotometricInterpretation) == 0
         if depth == 16 and len(image.getbands()) > 1:  # Pillow would keep only the high bytes.
             file.seek(0)
             return import_extra("imagecodecs", "geo").png_decode(file.read())
-        image = _upright(image)
+        image = upright(image)
         if image.mode not in ("1", "L"):
             return np.asarray(image)
         # Pillow gives these as they look: stretched to 0-255, with black as 0.
@@ -210,15 +210,15 @@ def read_header(path: Location, file: IO[bytes] | None = None) -> Header:
     Pass `file` if the path is already open.
     """
     name = os.fspath(path)
-    with opened(path, file) as file, _naming_errors(name):
-        image = _open(file, name)
+    with opened(path, file) as file, naming_errors(name):
+        image = open_image(file, name)
         if isinstance(image, tiff.Tiff):
             slices, height, width, bands = image.shape
             is_8_bit = image.dtype in (np.uint8, bool)
             bands = 3 if bands == 1 else bands
             return Header("TIFF", height, width, bands, image.has_alpha, is_8_bit, slices)
         width, height = image.size
-        is_8_bit = not (_is_deep(image) or (image.format == "PNG" and _png_depth(file) == 16))
+        is_8_bit = not (_is_deep(image) or (image.format == "PNG" and png_depth(file) == 16))
         if image.format == "TIFF":  # Its size is already upright.
             bands = len(image.mode) if image.mode in ("LA", "RGBA") else 3
             return Header("TIFF", height, width, bands, bands != 3, is_8_bit)
@@ -228,11 +228,12 @@ def read_header(path: Location, file: IO[bytes] | None = None) -> Header:
 
 
 def is_image(path: str) -> bool:
-    """Whether the content looks like an image, whatever the name."""
+    """Whether the content looks like an image, readable or not, whatever the name."""
     if not is_remote(path) and not os.path.isfile(path):
         return False
     with open_file(path) as file:
-        if file.read(4) in tiff.SIGNATURES:
+        start = file.read(other_formats.SIGNATURE_BYTES)
+        if start[:4] in tiff.SIGNATURES or other_formats.describe(path, start):
             return True
         try:
             return bool(_open_with_pillow(file))
@@ -243,7 +244,7 @@ def is_image(path: str) -> bool:
 def open_file(path: Location) -> IO[bytes]:
     """Opens a local or gs:// file. Refuses a pipe or a device, on which a read may never end."""
     name = os.fspath(path)
-    with _naming_errors(name):
+    with naming_errors(name):
         if is_remote(name):
             return io.BytesIO(as_path(name).read_bytes())
         if not stat.S_ISREG(os.stat(name).st_mode):
@@ -269,7 +270,7 @@ def check_size(name: str, height: int, width: int) -> None:
 
 
 @contextlib.contextmanager
-def _naming_errors(name: str) -> Iterator[None]:
+def naming_errors(name: str) -> Iterator[None]:
     """Turns any exception into a UserError that names the file."""
     try:
         yield
@@ -280,11 +281,12 @@ def _naming_errors(name: str) -> Iterator[None]:
         raise UserError(f"Cannot read {name}: {cause}. Replace or remove it.") from error
 
 
-def _open(file: IO[bytes], name: str) -> Any:
+def open_image(file: IO[bytes], name: str) -> Any:
     """Parses the header: a Pillow image, or a `Tiff` where Pillow would lose values."""
     file.seek(0)
-    start = file.read(_SIGNATURE_BYTES)
-    _refuse_other_formats(name, start)
+    start = file.read(other_formats.SIGNATURE_BYTES)
+    if message := other_formats.describe(name, start):
+        raise UserError(message)
     try:
         image = _open_with_pillow(file)
     except UnidentifiedImageError:
@@ -302,17 +304,20 @@ def _open(file: IO[bytes], name: str) -> Any:
     return image if is_lossless and described.is_one_page else described
 
 
-def _refuse_other_formats(name: str, start: bytes) -> None:
-    pass
-
-
 def _decode(file: IO[bytes], name: str) -> Image.Image | Values:
-    image = _open(file, name)
+    image = open_image(file, name)
     if isinstance(image, tiff.Tiff):
         refuse_stack(name, image.shape[0])
         return Values(image.read()[0], image.has_alpha, True, image.no_data)
-    if image.format == "PNG":
-        depth = _png_depth(file)
+    if image.format in JPEG_FORMATS:
+        try:
+            image.load()
+        except OSError:  # Pillow cannot tell a missing end marker from missing pixels.
+            if not jpeg.is_complete(content := jpeg.repaired(file)):
+                raise
+            image = _open_with_pillow(io.BytesIO(content))
+    elif image.format == "PNG":
+        depth = png_depth(file)
         if depth == 16 and not _is_deep(image):
             return _load_colour_png(image, file)
         # Pillow scales the pixels to 8 bits, but not the grey that stands for transparent.
@@ -323,22 +328,22 @@ def _decode(file: IO[bytes], name: str) -> Image.Image | Values:
 
 def _load(image: Image.Image) -> Image.Image | Values:
     """An upright 8-bit picture, or else the values."""
-    upright = _upright(image)
+    turned = upright(image)
     if _is_deep(image):
         no_data = tiff.no_data(getattr(image, "tag_v2", {}).get(tiff.NO_DATA_TAG))
-        return _keyed(np.asarray(upright)[..., None], image)._replace(no_data=no_data)
+        return _keyed(np.asarray(turned)[..., None], image)._replace(no_data=no_data)
     if image.format == "TIFF" and image.mode in ("LA", "RGBA"):
-        return Values(np.asarray(upright), has_alpha=True, may_be_data=True)
-    return upright
+        return Values(np.asarray(turned), has_alpha=True, may_be_data=True)
+    return turned
 
 
 def _load_colour_png(image: Image.Image, file: IO[bytes]) -> Values:
     """Pillow keeps only the high bytes of 16-bit colour, so it decodes again for the low ones."""
-    layout, high = image.tile[0].args, np.asarray(_upright(image))
+    layout, high = image.tile[0].args, np.asarray(upright(image))
     again = Image.open(file, formats=["PNG"])
     is_grey = layout == "LA;16B"
     again.tile = [again.tile[0]._replace(args="RGBA" if is_grey else f"{image.mode};16L")]
-    low = np.asarray(_upright(again))
+    low = np.asarray(upright(again))
     if is_grey:
         high, low = low[..., ::2], low[..., 1::2]
     bands = high.astype(np.uint16) << 8 | low
@@ -369,13 +374,13 @@ def _open_with_pillow(file: IO[bytes]) -> Image.Image:
         return Image.open(file, formats=_known_formats())
     except UnidentifiedImageError:
         file.seek(0)
-        if file.read(2) != b"\xff\xd8":
+        if file.read(2) != jpeg.START:
             raise
         # Pillow gives up on a JPEG whose EXIF has a damaged resolution, unless JFIF gives one.
         return Image.open(io.BytesIO(_JPEG_WITH_RESOLUTION + file.read()), formats=["JPEG"])
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
     image.load()  # A TIFF turns itself here, and a PNG may have its EXIF after its pixels.
     orientation = exif_orientation(image)
     return image if orientation == 1 else image.transpose(_TRANSPOSES[orientation])
@@ -386,7 +391,7 @@ def _known_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def _png_depth(file: IO[bytes]) -> int:
+def png_depth(file: IO[bytes]) -> int:
     file.seek(PNG_DEPTH_OFFSET)
     return file.read(1)[0]
 
@@ -404,8 +409,10 @@ def _pillow_is_lossless(image: Image.Image) -> bool:
 
 
 def _may_have_pages(image: Any) -> bool:
-    """ImageJ may list only the first page of a stack."""
-    return image.is_animated or "\nimages=" in str(_tags(image).get(_TAG.ImageDescription))
+    """ImageJ may list only the first page, and a thumbnail may hold the image as its child."""
+    tags = _tags(image)
+    is_thumbnail = tags.get(_TAG.NewSubfileType, 0) & 1
+    return image.is_animated or is_thumbnail or "\nimages=" in str(tags.get(_TAG.ImageDescription))
 
 
 def _is_deep(image: Image.Image) -> bool:

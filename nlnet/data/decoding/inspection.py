@@ -9,6 +9,7 @@ from typing import IO, NamedTuple, TypeVar
 import numpy as np
 from PIL import ExifTags, Image
 
+from nlnet.data.decoding import jpeg
 from nlnet.data.decoding.images import (
     check_size,
     exif_orientation,
@@ -20,9 +21,6 @@ from nlnet.data.decoding.images import (
 
 T = TypeVar("T")
 
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
-_EXIF_OR_XMP, _SCAN = 0xE1, 0xDA
 _FILES_PER_JOB = 256
 _THREADS = 32
 
@@ -53,6 +51,18 @@ def inspect(path: str, file: IO[bytes] | None = None) -> ImageInfo:
     return ImageInfo(False, *size, header.bands, header.has_alpha, header.is_8_bit)
 
 
+def complaints(path: str) -> list[str]:
+    """What the decoder says of a file that it still decodes. Only JPEGs have such damage.
+
+    Example:
+        >>> complaints("zeroed.jpg")
+        ['Corrupt JPEG data: premature end of data segment']
+    """
+    with opened(path, None) as file:
+        complaint = jpeg.complaint(file) if file.read(2) == jpeg.START else None
+    return [complaint] if complaint else []
+
+
 def inspect_all(paths: list[str], inspect: Callable[[str], T] = inspect) -> list[T]:  # type: ignore[assignment]
     """Calls `inspect` on each path, in threads if the storage is slow. Raises the first error."""
 
@@ -73,36 +83,10 @@ def _voluntary_context_switches() -> int:
 
 
 def _ordinary_jpeg_size(file: IO[bytes]) -> tuple[int, int] | None:
-    """Walks the segments itself, as Pillow takes five times as long over each file."""
-    file.seek(0)
-    if file.read(2) != _JPEG_START:
+    segments = jpeg.read_segments(file)
+    if not (segments and segments.is_plain and jpeg.has_end(file, segments.scan)):
         return None
-    size, has_metadata = None, False
-    while len(head := file.read(4)) == 4 and head[0] == 0xFF:
-        kind, length = head[1], int.from_bytes(head[2:]) - 2
-        if kind == _SCAN:
-            is_ordinary = size and all(size) and _has_jpeg_end(file)
-            return size if is_ordinary and not (has_metadata and _is_rotated(file)) else None
-        if length < 0:
-            break
-        if kind in _HUFFMAN_FRAMES:
-            frame = file.read(length)
-            if frame[:1] != b"\x08" or frame[5:6] not in (b"\x01", b"\x03"):
-                break
-            size = int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5])
-        else:
-            has_metadata |= kind == _EXIF_OR_XMP
-            file.seek(length, os.SEEK_CUR)
-    return None
-
-
-def _has_jpeg_end(file: IO[bytes]) -> bool:
-    """Looks for the end marker, after which phones append data. No scan can contain it."""
-    scan = file.tell()
-    if _tail(file, 2) == _JPEG_END:
-        return True
-    file.seek(scan)
-    return _JPEG_END in file.read()
+    return None if segments.has_metadata and _is_rotated(file) else segments[:2]
 
 
 def _is_rotated(file: IO[bytes]) -> bool:
@@ -117,7 +101,7 @@ def _looks_complete(file: IO[bytes], format: str) -> bool:
     length = file.seek(0, os.SEEK_END)
     match format:
         case "JPEG" | "MPO":
-            return _JPEG_END in _tail(file, 256)
+            return jpeg.END in _tail(file, 256)
         case "PNG":
             return b"IEND" in _tail(file, 12)
         case "BMP":
@@ -130,9 +114,12 @@ def _looks_complete(file: IO[bytes], format: str) -> bool:
 
 def _end_of_tiff(file: IO[bytes]) -> float:
     try:
-        tags = Image.open(file).getexif()
+        image = Image.open(file)
     except OSError:  # bands that Pillow does not open
         return float("inf")
+    if getattr(image, "is_animated", False):
+        return float("inf")
+    tags = image.getexif()
     names = ExifTags.Base
     offsets = tags.get(names.StripOffsets, tags.get(names.TileOffsets, float("inf")))
     lengths = tags.get(names.StripByteCounts, tags.get(names.TileByteCounts, float("inf")))
