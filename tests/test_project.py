@@ -11,6 +11,7 @@ import pytest
 from nlnet.cli import main
 from nlnet.cli.parser import parse
 from nlnet.config import load
+from nlnet.config.fields import TASKS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -87,3 +88,15 @@ def test_imports_point_one_way():
                 if max(map(BOTTOM_TO_TOP.index, imported)) > BOTTOM_TO_TOP.index(package):
                     upward.append(f"{path.name} imports {imported}")
     assert upward == []
+
+
+def test_only_tasks_and_config_compare_a_tasks_name():
+    found = [
+        f"{path.name}:{node.lineno}"
+        for path in ROOT.glob("nlnet/**/*.py")
+        if not {"tasks", "config"} & set(path.relative_to(ROOT).parts)
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Compare)
+        and any(getattr(part, "value", None) in tuple(TASKS) for part in ast.walk(node))
+    ]
+    assert found == []
