@@ -3,17 +3,16 @@
 import os
 
 from nlnet.config import Config
-from nlnet.runtime import choice, environment, hardware, output, packages, startup
+from nlnet.runtime import choice, environment, hardware, output, packages
 from nlnet.runtime.packages import ENGINES
 
 _INSTALL_GPU = "run this in nlnet's source folder: pip install '.[gpu]'"
-_AFTER_EXPORT = "An export started TensorFlow on the CPU in this process. Restart it."
 
 
 def report_unused_gpu(engine: str, settings: Config) -> None:
     """Call this when the engine has ended up on the CPU."""
     wants_cpu = settings.cpu_devices > 1 or (
-        engine == "jax" and os.environ.get("JAX_PLATFORMS") == "cpu"
+        engine == "jax" and environment.from_user("JAX_PLATFORMS") == "cpu"
     )
     if not wants_cpu and (gpus := hardware.visible_gpus()):
         choice.warn_once(
@@ -22,12 +21,20 @@ def report_unused_gpu(engine: str, settings: Config) -> None:
         )
 
 
+def report_unjoined_tasks(settings: Config) -> None:
+    """Call this when the engine has ended up on one host."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if settings.strategy == "auto" and tasks != "1":
+        choice.warn_once(
+            f"Each of Slurm's {tasks} tasks works alone. To share one run among them, add "
+            "--config.runtime.strategy=multi_worker."
+        )
+
+
 def missing_tpu(engine: str, problem: str) -> str:
     """The message for a local TPU that the engine did not find."""
     chips = hardware.tpu_version()
-    if startup.is_export_only():
-        advice = _AFTER_EXPORT
-    elif engine == "tensorflow" and chips == "7x":
+    if engine == "tensorflow" and chips == "7x":
         advice = "TPU 7x needs JAX. Install it with: scripts/install_tpu.sh jax"
     elif not packages.supports_tpu(engine, chips or ""):
         advice = f"Install its TPU packages with: scripts/install_tpu.sh {engine}"
@@ -41,7 +48,10 @@ def missing_tpu(engine: str, problem: str) -> str:
             "`import nlnet.runtime; nlnet.runtime.prepare_tensorflow()` before importing it."
         )
     else:
-        advice = "Only one process can use a TPU. End any other, such as a notebook's kernel."
+        advice = (
+            "Only one process can use a TPU. End any other, such as a notebook's kernel, or give "
+            "this command the CPU with --config.runtime.strategy=single."
+        )
     return output.with_startup_output(f"{ENGINES[engine]} cannot use the TPU: {problem}. {advice}")
 
 
@@ -55,8 +65,6 @@ def _gpu_advice(engine: str, gpu: hardware.Gpu) -> str:
         )
     if gpu.compute_capability < capability:
         return f"Its compute capability is {gpu.compute_capability}, and {capability} is needed."
-    if startup.is_export_only():
-        return _AFTER_EXPORT
     if packages.supports_gpu(engine, gpu):
         return output.with_startup_output(
             "It found no GPU; TF_CPP_MIN_LOG_LEVEL=0 shows why. If this process hid the GPU or "

@@ -1,10 +1,11 @@
 """The machine's accelerators, found without importing a framework."""
 
 import csv
-import os
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
+
+from nlnet.runtime import environment
 
 PCI_DEVICES, NVIDIA_SMI = Path("/sys/bus/pci/devices"), "nvidia-smi"
 _GOOGLE, _NVIDIA, _DISPLAY_CLASS = "0x1ae0", "0x10de", "0x03"
@@ -38,7 +39,7 @@ def has_tpu() -> bool:
 
 def visible_gpus() -> list[Gpu]:
     """The NVIDIA GPUs that CUDA_VISIBLE_DEVICES leaves to this process."""
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = environment.from_user("CUDA_VISIBLE_DEVICES")
     wanted = [] if setting is None else [entry.strip() for entry in setting.split(",")]
     if wanted and not (wanted[0].isdigit() or wanted[0].startswith(("GPU-", "MIG-"))):
         return []  # "", "-1" and "NoDevFiles" hide them all

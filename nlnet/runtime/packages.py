@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import re
 
+from nlnet.runtime import environment
 from nlnet.runtime.hardware import Gpu
 from nlnet.support.extras import is_installed
 
@@ -56,5 +57,5 @@ def version(distribution: str) -> tuple[int, ...]:
 
 def jax_may_use(*platforms: str) -> bool:
     """Whether the user's JAX_PLATFORMS allows one of these."""
-    allowed = os.environ.get("JAX_PLATFORMS")
+    allowed = environment.from_user("JAX_PLATFORMS")
     return not allowed or any(platform in allowed for platform in platforms)

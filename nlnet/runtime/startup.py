@@ -19,6 +19,12 @@ from nlnet.support.extras import is_installed
 # TensorFlow's TPU build otherwise takes the TPU's lock as it is imported.
 _NO_TPU = {"TPU_LOAD_LIBRARY": "0", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": None}
 _QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3"}
+_CPU_ONLY = {"tensorflow": {"CUDA_VISIBLE_DEVICES": "-1"}, "jax": {"JAX_PLATFORMS": "cpu"}}
+# Should the framework that is not the engine reach a GPU, it takes no more memory than it uses.
+_MODEST_OTHER = {
+    "tensorflow": {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+    "jax": {"TF_FORCE_GPU_ALLOW_GROWTH": "true"},
+}
 _PJRT_TPUS = ("v5e", "v5p", "v6e")
 
 
@@ -26,22 +32,27 @@ _PJRT_TPUS = ("v5e", "v5p", "v6e")
 class _Process:
     is_ours: bool = False
     is_started: bool = False
-    is_export_only: bool = False
 
 
 _process, _lock = _Process(), threading.RLock()
 
 
 def select(
-    settings: Config, *, train_config: Config | None = None, needs_tensorflow: bool = False
+    settings: Config,
+    *,
+    train_config: Config | None = None,
+    needs_device: bool = True,
+    needs_tensorflow: bool = False,
 ) -> str:
     """Chooses the engine and sets the environment for it, without importing a framework.
 
     Args:
         settings: `config.runtime`.
         train_config: The whole config, if the process is about to train.
-        needs_tensorflow: For export: TensorFlow on the CPU, unless Keras is already imported
-            or this is a user's program whose engine would be JAX.
+        needs_device: False keeps a command's own process off the accelerators, which a training
+            job may hold. A user's program keeps them for its later calls.
+        needs_tensorflow: For export, which needs no device either. A command's own process runs
+            on TensorFlow, and a program on JAX exports in a child process.
 
     Returns:
         "tensorflow" or "jax".
@@ -51,31 +62,25 @@ def select(
         >>> runtime.start()
     """
     with _lock:
-        active = choice.active_engine()
         if needs_tensorflow:
             choice.require("tensorflow")
-            # A program that may go on to train on JAX keeps it, and exports in a child process.
-            needs_tensorflow = _process.is_ours or choice.choose_engine(settings) != "jax"
-        engine = (active or "tensorflow") if needs_tensorflow else choice.choose_engine(settings)
-        if active:
-            if active == "tensorflow" and train_config is not None:
+        if choice.active_engine():
+            engine = choice.choose_engine(settings)
+            if engine == "tensorflow" and train_config is not None:
                 onednn.warn_if_too_late(train_config)
             return engine
-        _process.is_export_only = needs_tensorflow
+        is_ours = _process.is_ours
+        if not is_ours and settings.strategy == "single":  # Its next call may want the TPU.
+            settings = Config(settings.to_dict() | {"strategy": "auto"})
+        engine = "tensorflow" if is_ours and needs_tensorflow else choice.choose_engine(settings)
         environment.restore()
-        environment.assign({"KERAS_BACKEND": engine})
-        environment.assign_defaults(onednn.variables(train_config) | _QUIET)
-        if engine == "jax" or needs_tensorflow:
-            environment.assign(_NO_TPU)
-            environment.assign_defaults({"TF_FORCE_GPU_ALLOW_GROWTH": "true"})
-            return engine
-        environment.assign_defaults({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-        tpu = cluster.tpu_target(settings)
-        # A program's later calls may want the TPU that this one does not.
-        if tpu == cluster.LOCAL or (not tpu and not _process.is_ours and hardware.has_tpu()):
+        environment.assign({"KERAS_BACKEND": engine} | _NO_TPU)
+        environment.assign_defaults(onednn.variables(train_config) | _QUIET | _MODEST_OTHER[engine])
+        if is_ours and (needs_tensorflow or not needs_device):
+            environment.assign(_CPU_ONLY[engine])
+        elif engine == "tensorflow" and cluster.tpu_target(settings) == cluster.LOCAL:
+            environment.restore(*_NO_TPU)
             prepare_tensorflow()
-        else:
-            environment.assign(_NO_TPU)
         return engine
 
 
@@ -129,11 +134,6 @@ def hold_no_device() -> None:
     environment.assign_defaults(_QUIET)
 
 
-def is_export_only() -> bool:
-    """Whether an export started TensorFlow, and so without the accelerators."""
-    return _process.is_export_only
-
-
 def _import_frameworks() -> None:
     importlib.import_module("keras")
     on_jax = choice.active_engine() == "jax"
@@ -142,7 +142,7 @@ def _import_frameworks() -> None:
     if is_installed("tensorflow"):
         devices = importlib.import_module("tensorflow").config
         has_gpus = devices.list_physical_devices("GPU")  # Looking for them is noisy too.
-        if has_gpus and (on_jax or _process.is_export_only):
+        if has_gpus and on_jax:
             with contextlib.suppress(RuntimeError):  # The user's own TensorFlow already has them.
                 devices.set_visible_devices([], "GPU")
     if on_jax:  # JAX's TPU runtime reads this variable too.

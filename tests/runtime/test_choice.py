@@ -148,6 +148,14 @@ def test_a_slurm_task_gets_the_gpus_that_are_its_own(machine, variables, expecte
     assert cluster.gpus_of_this_task() == expected
 
 
+def test_slurm_tasks_that_work_alone_are_told(machine):
+    for tasks, strategy in ("1", "auto"), ("2", "single"), ("2", "auto"):
+        os.environ["SLURM_STEP_NUM_TASKS"] = tasks
+        diagnosis.report_unjoined_tasks(machine.settings(strategy=strategy))
+    (warning,) = machine.warnings
+    assert "runtime.strategy=multi_worker" in warning
+
+
 def test_precision_follows_the_hardware():
     found = [("TPU", None), ("GPU", 9.0), ("GPU", 7.5), ("GPU", 6.1), ("CPU", None)]
     chosen = [hardware.choose_precision("auto", *device) for device in found]

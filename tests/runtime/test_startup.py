@@ -17,6 +17,11 @@ from nlnet.runtime import startup
 PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 
 
+def as_command(machine, **needs):
+    runtime.own_process()
+    return runtime.select(machine.settings(), **needs)
+
+
 @pytest.fixture
 def libtpu(machine, tmp_path, monkeypatch):
     (tmp_path / "libtpu").mkdir()
@@ -42,9 +47,10 @@ def test_tensorflow_is_shown_the_tpus_runtime(machine, libtpu, version, is_plugi
         lambda machine: runtime.hold_no_device(),
         lambda machine: machine.select(backend="jax"),
         lambda machine: machine.select(tpu="grpc://127.0.0.1:1"),
-        lambda machine: runtime.select(machine.settings(), needs_tensorflow=True),
+        lambda machine: as_command(machine, needs_tensorflow=True),
+        lambda machine: as_command(machine, needs_device=False),
     ],
-    ids=["sweep", "jax", "client", "export"],
+    ids=["sweep", "jax", "client", "export", "summary"],
 )
 def test_an_idle_tensorflow_leaves_the_tpu_to_others(machine, libtpu, set_up):
     machine.add_tpu("v5e")
@@ -55,12 +61,32 @@ def test_an_idle_tensorflow_leaves_the_tpu_to_others(machine, libtpu, set_up):
     assert runtime.child_environment() == before
 
 
-def test_an_export_leaves_a_program_its_gpu_engine(machine):
-    machine.add_gpus(9.0)
-    machine.install("jax-cuda12-plugin")
-    assert runtime.select(machine.settings(), needs_tensorflow=True) == "jax"
-    runtime.own_process()
-    assert runtime.select(machine.settings(), needs_tensorflow=True) == "tensorflow"
+@pytest.mark.parametrize(
+    ("capability", "needs", "engine", "hiding"),
+    [
+        (7.5, {"needs_device": False}, "tensorflow", ("CUDA_VISIBLE_DEVICES", "-1")),
+        (9.0, {"needs_device": False}, "jax", ("JAX_PLATFORMS", "cpu")),
+        (9.0, {"needs_tensorflow": True}, "tensorflow", ("CUDA_VISIBLE_DEVICES", "-1")),
+    ],
+)
+def test_only_a_commands_own_process_gives_up_the_gpu(machine, capability, needs, engine, hiding):
+    machine.add_gpus(capability)
+    machine.install("jax-cuda12-plugin", "nvidia-cudnn-cu12")
+    for_training = machine.select(), dict(os.environ)
+    assert (runtime.select(machine.settings(), **needs), os.environ) == for_training
+    assert as_command(machine, **needs) == engine
+    assert hiding in os.environ.items()
+
+
+@pytest.mark.parametrize("engine", ["tensorflow", "jax"])
+def test_a_program_that_exports_or_predicts_first_keeps_the_tpu(machine, libtpu, engine):
+    machine.add_tpu("v5e")
+    if engine == "jax":
+        del machine.packages["tensorflow-tpu"]
+    for_training = machine.select(), dict(os.environ)
+    assert for_training[0] == engine
+    assert (runtime.select(machine.settings(), needs_tensorflow=True), os.environ) == for_training
+    assert (machine.select(strategy="single"), os.environ) == for_training
 
 
 @pytest.mark.parametrize(("engine", "hidden"), [("jax", 1), ("tensorflow", 0)])

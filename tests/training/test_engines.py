@@ -122,3 +122,9 @@ def test_a_slice_scores_every_example_once(step, is_graph):
 def test_more_cpu_devices_than_tensorflow_started_with_are_refused(step):
     with pytest.raises(UserError, match="cpu_devices=2 comes too late"):
         create_engine(load("quickstart", {"runtime.cpu_devices": 2}).runtime)
+
+
+def test_new_predictors_are_not_reported_as_retracing(step, caplog):
+    for _ in range(6):
+        assert step.primitives.predictor(step.model)(IMAGES).shape == (7, 2)
+    assert "retracing" not in caplog.text

@@ -109,4 +109,6 @@ def create_engine(settings: Config) -> Engine:
         engine = TensorFlowEngine(settings)
     if engine.platform == "CPU":
         diagnosis.report_unused_gpu(engine.name, settings)
+    if engine.shard.count == 1:
+        diagnosis.report_unjoined_tasks(settings)
     return engine

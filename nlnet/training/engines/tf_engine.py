@@ -82,7 +82,7 @@ class TensorFlowEngine(Engine):
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if self._uses_xla:
-            return tf.function(function, jit_compile=True, autograph=False)
+            return _traced(function, jit_compile=True)
         return function
 
     def place(self, state: Mapping[str, np.ndarray]) -> None:
@@ -125,7 +125,7 @@ class TensorFlowEngine(Engine):
 
         batches = self._batches(source.splits["train"], first_step)
 
-        @tf.function(input_signature=[tf.TensorSpec([None])], autograph=False)
+        @functools.partial(_traced, input_signature=[tf.TensorSpec([None])])
         def take_steps(rates: Tensor) -> Any:
             def add_step(
                 index: Tensor, loss_sum: Tensor, waited: Tensor, idle_since: Tensor
@@ -150,7 +150,7 @@ class TensorFlowEngine(Engine):
         forward = self._forward(model)
         fewest = onednn.FEWEST_IMAGES * self.local_devices if self.platform == "CPU" else 0
 
-        @tf.function(autograph=False)
+        @_traced
         def run(images: Any) -> Any:
             logits = self.strategy.run(forward, (images,))
             if self.platform == "CPU":
@@ -174,7 +174,7 @@ class TensorFlowEngine(Engine):
         devices = map(tf.DeviceSpec.from_string, self.strategy.extended.worker_devices)
         hosts = len({device.task for device in devices})
 
-        @tf.function(autograph=False)
+        @_traced
         def run(batches: Any) -> list[Tensor]:
             results = self.strategy.run(
                 lambda batch: (forward(batch["image"]), tf.identity(batch["label"])),
@@ -208,7 +208,7 @@ class TensorFlowEngine(Engine):
         weights = scored_weights(self._variables)
         kept = functools.cache(lambda: list(itertools.islice(self._batches(split, 0), batches)))
 
-        @tf.function(autograph=False)
+        @_traced
         def run(batch: Any) -> Tensor:
             results = self.strategy.run(lambda part: function(_read(weights), part), (batch,))
             return self._on_first_device(results)
@@ -263,6 +263,13 @@ class TensorFlowEngine(Engine):
         return self.strategy.experimental_distribute_values_from_function(
             lambda context: tf.constant(parts[context.replica_id_in_sync_group % len(parts)])
         )
+
+
+def _traced(function: Callable[..., Any], **options: Any) -> Any:
+    traced = tf.function(function, autograph=False, **options)
+    # TensorFlow counts traces by source line, so it takes each new model's for a mistake.
+    traced._omit_frequent_tracing_warning = True
+    return traced
 
 
 def _read(variables: Mapping[str, tf.Variable]) -> dict[str, Tensor]:
