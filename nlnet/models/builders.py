@@ -24,7 +24,7 @@ from nlnet.models.pretrained import (
     has_first_projection,
     read_weights,
 )
-from nlnet.models.strided import subsample_before_pointwise
+from nlnet.models.strided import avoid_strided_pointwise
 
 
 def resnet(
@@ -173,7 +173,7 @@ def _build_resnet(
     if num_classes is not None:
         outputs = classification_head(outputs, settings, num_classes)
     model = keras.Model(images, outputs, name=settings.name)
-    subsample_before_pointwise(model)
+    avoid_strided_pointwise(model)
     # Set directly, so that it stays a plain dict: Keras would wrap it to track variables.
     vars(model)["pyramid_outputs"] = {f"P{level}": x for level, x in pyramid.items()}
 

@@ -90,8 +90,10 @@ def _trace_call(layer: keras.Layer, args: Any, kwargs: dict[str, Any], counts: l
 
     with contextlib.ExitStack() as stack, portable():
         for part in all_layers(layer):
-            vars(part)["call"] = functools.partial(counted, part, part.call)
+            if "call" in vars(part):  # see `avoid_strided_pointwise`
+                stack.callback(vars(part).update, call=part.call)
             stack.callback(vars(part).pop, "call")
+            vars(part)["call"] = functools.partial(counted, part, part.call)
         return keras.Operation.compute_output_spec(layer, *args, **kwargs)
 
 

@@ -57,3 +57,22 @@ def test_several_inputs_or_outputs_are_refused():
         models.check_network(keras.Model([first, second], first + second), own.SHAPE, own.SHAPE)
     with pytest.raises(UserError, match="2 outputs"):
         models.check_network(keras.Model(first, [first + 1, first + 2]), own.SHAPE, own.SHAPE)
+
+
+@pytest.mark.parametrize("kind", ["RandomFlip", "RandomRotation", "MixUp"])
+def test_augmentation_that_leaves_the_labels_behind_is_refused(kind):
+    layer = layers.RandomRotation(0.1) if kind == "RandomRotation" else getattr(layers, kind)()
+    model = keras.Sequential([keras.Input(own.SHAPE), layer, layers.Conv2D(3, 1)])
+    with pytest.raises(UserError, match=f"{kind} layer would change the images"):
+        models.check_network(model, own.SHAPE, (8, 8, 3))
+
+
+def test_a_classifier_may_flip_but_must_seed_its_own_noise():
+    class Noise(keras.Layer):
+        def call(self, x, training=False):
+            return x + keras.random.normal(x.shape) if training else x
+
+    flipping = keras.Sequential([keras.Input(own.SHAPE), layers.RandomFlip(), own.sequential()])
+    models.check_network(flipping, own.SHAPE, (3,))
+    with pytest.raises(UserError, match="SeedGenerator"):
+        models.check_network(own.sequential(layers.Dense(3), Noise()), own.SHAPE, (3,))

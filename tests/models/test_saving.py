@@ -147,8 +147,8 @@ def test_models_that_would_not_come_back_are_refused_before_anything_is_written(
             super().__init__()
             self.dropout = layers.Dropout(rate)
 
-        def call(self, x):
-            return self.dropout(x)
+        def call(self, x, training=False):
+            return self.dropout(x) if training else x
 
     for last, message in [
         (layers.Lambda(lambda x: x, name="mine"), "'mine' holds a Python lambda.*named function"),
@@ -162,6 +162,45 @@ def test_models_that_would_not_come_back_are_refused_before_anything_is_written(
     with pytest.raises(UserError, match="not a str"):
         models.save_network("resnet", path)
     assert not list(path.parent.iterdir())
+
+
+class WithoutConfig(keras.Model):
+    """Keras cannot save it, since it keeps none of its arguments."""
+
+    def __init__(self, frozen, rate, forward):
+        super().__init__()
+        self.first, self.second = frozen, layers.Dropout(rate)
+        self.head = layers.Dense(3, use_bias=False, kernel_initializer="identity")
+        self.forward = forward
+
+    def call(self, x, training=False):
+        return self.forward(self, x, training)
+
+
+def test_a_subclassed_model_without_a_config_is_saved_as_its_graph(path):
+    def forward(net, x, training):
+        return net.second(net.head(net.first(x / 2, training=False)), training=training)
+
+    model = WithoutConfig(keras.Sequential([layers.Dropout(0.9)]), 0.25, forward)
+    copy = reloaded(model, path)
+    ones = np.ones((20, *own.SHAPE), np.float32)
+    np.testing.assert_array_equal(copy(ones), ones / 2)
+    assert np.mean(np.asarray(copy(ones, training=True)) > 0) == pytest.approx(0.75, abs=0.05)
+    assert models.same_architecture(copy, reloaded(model, path))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda net, x, training: net.second(x) if training else net.head(x),
+        lambda net, x, training: net.second(x, training=training and False),
+        lambda net, x, training: keras.ops.matmul(net.head(x), 2 * net.head.kernel),
+        lambda net, x, training: net.add_loss(keras.ops.mean(x)) or net.head(x),
+    ],
+)
+def test_it_is_refused_if_its_graph_would_train_differently(forward, path):
+    with pytest.raises(UserError, match="get_config"):
+        models.save_network(WithoutConfig(None, 0.25, forward), path, own.SHAPE)
 
 
 def entry(module, name, **config):
@@ -234,6 +273,22 @@ def test_narrow_pointwise_convolutions_never_reach_the_backend_with_a_stride(pat
         convolutions = [op for op in graph.get_operations() if op.type == "Conv2D"]
         pointwise = [op for op in convolutions if op.inputs[1].shape[0] == 1]
         assert {tuple(op.get_attr("strides")) for op in pointwise} == {(1, 1, 1, 1)}
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_nor_do_transposed_ones(padding, path):
+    layer = layers.Conv2DTranspose(2, 1, (2, 3), padding, activation="relu")
+    model = keras.Sequential([keras.Input(own.SHAPE), layer])
+    layer.bias.assign([1, 2])
+    copy = reloaded(model, path)
+    expected = np.zeros((4, 16, 24, 2))
+    expected[:, ::2, ::3] = IMAGES @ layer.kernel.numpy()[0, 0].T
+    np.testing.assert_allclose(
+        copy(IMAGES), np.maximum(expected + layer.bias.numpy(), 0), atol=1e-3
+    )
+    graph = tf.function(copy).get_concrete_function(IMAGES).graph
+    [op] = [op for op in graph.get_operations() if op.type == "Conv2DBackpropInput"]
+    assert op.inputs[1].shape[:2] == (2, 3)
 
 
 def test_a_backbone_in_inference_mode_leaves_the_layers_after_it_in_training_mode(path):

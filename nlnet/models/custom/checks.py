@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.src.random.seed_generator import global_seed_generator
 
 from nlnet.errors import UserError
 from nlnet.models.custom.comparing import same_architecture
@@ -13,6 +14,12 @@ from nlnet.models.structure import all_layers, graph_of, unwrap
 from nlnet.ops.types import Shape
 
 _RANDOM_TRIALS = 8
+# Keras's augmentation layers that would have to change the targets too.
+_MIXING = {"CutMix", "MixUp", "Mosaic"}
+_MOVING = {
+    *("AugMix", "RandAugment", "RandomCrop", "RandomElasticTransform", "RandomFlip"),
+    *("RandomPerspective", "RandomRotation", "RandomShear", "RandomTranslation", "RandomZoom"),
+}
 _COPY_DIFFERS = (
     "A copy of the model computes something else than the model. Make `get_config` of each "
     "custom class return all arguments of its `__init__`, and keep its state in weights."
@@ -30,7 +37,8 @@ def check_network(model: keras.Model, input_shape: Shape, output_shape: Shape) -
         output_shape: One image's logits, as (classes,) or (height, width, classes).
 
     Raises:
-        UserError: The shapes differ, or the model ends in a softmax or a sigmoid.
+        UserError: The shapes differ, the model ends in a softmax or a sigmoid, or it would train
+            wrongly.
 
     Example:
         >>> check_network(resnet(18, num_classes=5), (224, 224, 3), (5,))
@@ -54,6 +62,8 @@ def check_network(model: keras.Model, input_shape: Shape, output_shape: Shape) -
             f"The model ends in a {activation}: it gives probabilities, and nlnet needs logits. "
             "Remove that activation; for keras.applications, pass classifier_activation=None."
         )
+    _check_augmentation(model, is_per_pixel=len(output_shape) > 1)
+    _check_seeds(model, input_shape)
 
 
 def build_network(model: keras.Model, input_shape: Shape) -> None:
@@ -104,11 +114,35 @@ def check_outputs(model: keras.Model, copy: keras.Model, input_shape: Shape) -> 
         raise UserError(_COPY_DIFFERS)
 
 
-def _run(model: keras.Model, input_shape: Shape) -> Any:
+def _check_augmentation(model: keras.Model, is_per_pixel: bool) -> None:
+    refused = _MIXING | _MOVING if is_per_pixel else _MIXING
+    for layer in all_layers(model):
+        kind = type(layer).__name__
+        if kind in refused and type(layer) is getattr(keras.layers, kind, None):
+            raise UserError(
+                f"The model's {kind} layer would change the images, and not their labels with "
+                "them. Remove it. The config's own augmentation changes both: "
+                + ("data.flip and data.scale." if is_per_pixel else "train.mixup and train.cutmix.")
+            )
+
+
+def _check_seeds(model: keras.Model, input_shape: Shape) -> None:
+    """Keras's global seed is no part of the model, so each step would draw the same numbers."""
+    global_seed = global_seed_generator().state
+    with keras.StatelessScope() as scope:
+        _run(model, input_shape, training=True)
+    if scope.get_current_value(global_seed) is not None:
+        raise UserError(
+            "The model calls keras.random without a seed. In that layer's `__init__`, set "
+            "`self.seed_generator = keras.random.SeedGenerator()`, and pass it as `seed=`."
+        )
+
+
+def _run(model: keras.Model, input_shape: Shape, training: bool = False) -> Any:
     """The model's outputs for two images of noise, in NumPy."""
     pixels = np.random.default_rng(0).integers(0, 256, (2, *input_shape)).astype(np.float32)
     try:
-        outputs = model(keras.ops.convert_to_tensor(pixels), training=False)
+        outputs = model(keras.ops.convert_to_tensor(pixels), training=training)
     except Exception as error:  # the user's code can raise anything
         takes = (unwrap(model).get_build_config() or {}).get("input_shape")
         built = f" It was built for {tuple(takes[1:])}." if takes else ""

@@ -36,11 +36,11 @@ def _describe(model: keras.Model) -> list[Any]:
     description: list[Any] = [shapes, trainable_flags(model)]
     for layer in all_layers(model):
         graph = graph_of(layer)
-        description.append(_connections(graph) if graph else _settings(layer))
+        description.append(connections(graph) if graph else _settings(layer))
     return description
 
 
-def _connections(graph: keras.Function) -> list[Any]:
+def connections(graph: keras.Function, ignored: str = "") -> list[Any]:
     """Each call's operation and arguments, with numbers in place of the tensors."""
     numbers = {id(x): f"input {number}" for number, x in enumerate(graph.inputs)}
     calls: list[Any] = []
@@ -49,6 +49,7 @@ def _connections(graph: keras.Function) -> list[Any]:
         args, kwargs = node.arguments.fill_in(numbers)
         # Keras records its default values of these two.
         kwargs = {k: v for k, v in kwargs.items() if k not in ("mask", "training") or v}
+        kwargs.pop(ignored, None)
         settings = None if isinstance(operation, keras.Layer) else _settings(operation)
         calls.append([settings, _plain(keras.saving.serialize_keras_object([args, kwargs]))])
         numbers |= {id(x): f"tensor {len(calls)}.{i}" for i, x in enumerate(node.outputs)}

@@ -18,8 +18,9 @@ from nlnet.layers.normalization import allow_synchronization
 from nlnet.models.custom.checks import build_network, check_copy
 from nlnet.models.custom.precision import with_precision
 from nlnet.models.custom.serialization import custom_objects, recovered_arguments, safe_config
+from nlnet.models.custom.tracing import as_functional
 from nlnet.models.custom.training_mode import confine_training_argument, without_recorded_defaults
-from nlnet.models.strided import subsample_before_pointwise
+from nlnet.models.strided import avoid_strided_pointwise
 from nlnet.models.structure import all_layers, set_trainable_flags, trainable_flags, unwrap
 from nlnet.ops.types import Shape
 from nlnet.runs import storage
@@ -34,8 +35,9 @@ _saved_objects: dict[str, dict[str, Any]] = {}
 def save_network(model: keras.Model, path: epath.PathLike, input_shape: Shape = ()) -> None:
     """Saves any Keras model, without its optimiser, after checking that it loads again.
 
-    The model is not changed. Its custom classes and functions become known to `load_network` in
-    this process, whether or not they are registered.
+    Its custom classes and functions become known to `load_network` in this process, whether or
+    not they are registered. A subclassed model that Keras cannot save is saved as the functional
+    model that its `call` describes, which builds its layers. Nothing else in it changes.
 
     Args:
         model: The network.
@@ -52,17 +54,13 @@ def save_network(model: keras.Model, path: epath.PathLike, input_shape: Shape = 
     if not isinstance(model, keras.Model):
         raise UserError(f"The model must be a Keras 3 model, not a {type(model).__name__}.")
     model = unwrap(model)
-    content = _to_bytes(model)
-    copy = _from_bytes(
-        content,
-        "Keras cannot load this model again. Custom classes need `get_config`, `from_config` and "
-        "`build`, and no layer with weights may be in two nested models.",
-    )
-    if custom_objects(model):
-        check_copy(model, copy, input_shape)
-    if input_shape and not model.built:
-        build_network(copy, input_shape)
-        content = _to_bytes(copy)
+    try:
+        content = _checked_bytes(model, input_shape)
+    except UserError:
+        traced = as_functional(model, input_shape) if input_shape else None
+        if traced is None:
+            raise
+        content = _checked_bytes(traced, input_shape)
     path = storage.as_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(path) as file:
@@ -95,8 +93,23 @@ def load_network(path: epath.PathLike, precision: str = "float32") -> keras.Mode
         confine_training_argument(layer)
         if isinstance(layer, keras.layers.BatchNormalization):
             allow_synchronization(layer)
-    subsample_before_pointwise(model)
+    avoid_strided_pointwise(model)
     return with_precision(model, precision)
+
+
+def _checked_bytes(model: keras.Model, input_shape: Shape) -> bytes:
+    content = _to_bytes(model)
+    copy = _from_bytes(
+        content,
+        "Keras cannot load this model again. Custom classes need `get_config`, `from_config` and "
+        "`build`, and no layer with weights may be in two nested models.",
+    )
+    if custom_objects(model):
+        check_copy(model, copy, input_shape)
+    if input_shape and not model.built:
+        build_network(copy, input_shape)
+        return _to_bytes(copy)
+    return content
 
 
 def _to_bytes(model: keras.Model) -> bytes:
@@ -106,9 +119,10 @@ def _to_bytes(model: keras.Model) -> bytes:
             warnings.filterwarnings("ignore", "You are saving a model that has not|.*`lambda`")
             saving_lib.save_model(model, saved)
     except (NotImplementedError, TypeError, ValueError, OSError) as error:
+        reason = str(error).partition("Example:")[0].strip()
         raise UserError(
             "Keras cannot save this model. Give each custom class a `get_config` that returns "
-            f"its arguments, and use named functions in place of lambdas.\n{error}"
+            f"its arguments, and use named functions in place of lambdas.\n{reason}"
         ) from error
     # Keras forgets which parts of a subclassed model were frozen.
     notes: dict[str, Any] = {"id": uuid.uuid4().hex, "trainable": trainable_flags(model)}
