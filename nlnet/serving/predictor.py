@@ -74,7 +74,8 @@ class Predictor:
 
         Args:
             images: A list of paths, PIL images or [H, W, C] arrays, or one [N, H, W, C] array.
-                One image counts as a list of one.
+                One image counts as a list of one. For segmentation, a path may name a NIfTI
+                volume or a TIFF stack, whose mask has the file's own axes.
             top_k: Above 1, the result also has this many best classes, likeliest first.
             tta: Whether to average the probabilities with those of the mirror image.
 
@@ -88,12 +89,13 @@ class Predictor:
             array([0, 2, 1])
         """
         self._check_options(top_k, tta)
-        images = as_list(images)
 
-        def load(index: int) -> tuple[int, np.ndarray]:
-            return index, to_pixels(images[index], self._network.channels, f"Image {index}")
+        def load(item: tuple[int, Any]) -> tuple[int, np.ndarray]:
+            index, image = item
+            return index, to_pixels(image, self._network.channels, f"Image {index}")
 
-        return self._answers.predict(self._network, load, range(len(images)), top_k, tta)
+        items = list(enumerate(as_list(images)))
+        return self._answers.predict(self._network, load, items, top_k, tta)
 
     @as_user_errors()
     def predict_files(

@@ -16,7 +16,7 @@ from nlnet.data.decoding.images import (
 )
 from nlnet.data.decoding.inspection import inspect
 from nlnet.data.decoding.pixels import count_channels
-from nlnet.data.decoding.volumes import read_shape, read_volume
+from nlnet.data.decoding.volumes import open_volume
 from nlnet.errors import UserError
 from tests import buckets
 from tests.data.helpers import encoded, noise, photo, png, turned, write
@@ -157,7 +157,7 @@ def test_only_regular_files_are_read(tmp_path, monkeypatch):
     with socket.socket(socket.AF_UNIX) as server:
         server.bind("socket.jpg")
     for name in ("pipe.jpg", "device.jpg", "socket.jpg"):
-        for read in (inspect, read_image, read_header, read_stored, read_shape):
+        for read in (inspect, read_image, read_header, read_stored, open_volume):
             with pytest.raises(UserError, match=f"^{name} is not a regular file"):
                 read(name)
 
@@ -173,8 +173,8 @@ def test_an_image_in_memory_gives_the_pixels_of_its_file_and_is_left_alone(tmp_p
 def test_a_volume_in_a_bucket_is_read_like_a_local_one(name, kind, tmp_path, monkeypatch):
     nibabel.save(getattr(nibabel, kind)(noise(4, 5, channels=6), np.eye(4)), tmp_path / name)
     buckets.mount(monkeypatch, "fsspec")
-    slices, _ = read_volume(f"{buckets.PREFIX}{tmp_path / name}")
-    np.testing.assert_array_equal(slices, read_volume(tmp_path / name)[0])
+    slices = open_volume(f"{buckets.PREFIX}{tmp_path / name}").read()
+    np.testing.assert_array_equal(slices, open_volume(tmp_path / name).read())
 
 
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):

@@ -1,119 +1,277 @@
-"""CT scans and their masks in NIfTI files, as axial slices."""
+"""NIfTI volumes and TIFF stacks, as slices with the values that they store."""
 
+import abc
 import contextlib
 import gzip
+import itertools
 import math
 import os
-import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nlnet.data.decoding.images import Location, open_file
+from nlnet.data.decoding.images import Location, open_file, read_header
+from nlnet.data.decoding.tiff import Tiff
 from nlnet.errors import UserError
 from nlnet.runs.storage import is_remote
 from nlnet.support.extras import import_extra
 
-MAX_VOXELS = 1 << 30
-LUNG_WINDOW = (-1250, 250)  # Hounsfield units
+NIFTI_SUFFIXES = (".nii", ".nii.gz")
+MAX_VOXELS = 1 << 30  # channels included
 
-# Slices run towards the head, rows to the back and columns to the patient's left, as radiologists
-# view them. Scanners store any of 48 orders, and a mirrored one would swap the lungs.
-_AXES = "SPL"
+_TIFF_SUFFIXES = (".tif", ".tiff")
+_IMAGEJ_SCALE = ("spacing", "unit", "finterval")
 _NIFTI_2_HEADER_BYTES = 540
+# The directions of slices, rows and columns in axial, coronal and sagittal views, as radiologists
+# see them. Scanners store any of 48 orders, and a mirrored one would swap left and right.
+_VIEWS = ("SPL", "PIL", "LIP")
+_THICK = 2  # Voxels this many times longer on one axis were scanned as slices across it.
+_TOLERANCE = 0.4  # voxels by which a mask's grid may be off
+_DEFAULT_AFFINES = (np.eye(4), np.diag([-1.0, -1, 1, 1]))  # of a bare array, in nibabel and ITK
 
 
-def read_volume(path: Location) -> tuple[np.ndarray, Any]:
-    """uint8 [slices, height, width, 1] and the nibabel image. `as_stored` turns slices back."""
-    volume = _open(path)
-    values = _slices(path, volume, _reorientation(volume))
-    lowest, highest = values.min(), values.max()
-    if not (np.isfinite([lowest, highest]).all() and (lowest < 0 or highest < 256)):
-        raise UserError(
-            f"{path} holds values from {lowest} to {highest}. A CT scan must be in Hounsfield "
-            "units, or already scaled to 0–255."
+class Volume(abc.ABC):
+    """A file of slices. Only its header is read until `read` is called."""
+
+    path: str
+    shape: tuple[int, ...]  # as stored, without the channels
+    channels: int
+    slice_count: int
+    slice_size: tuple[int, ...]  # height, width
+
+    @abc.abstractmethod
+    def read(self) -> np.ndarray:
+        """The values, unscaled, as [slices, height, width, channels]."""
+
+    @abc.abstractmethod
+    def as_stored(self, slices: np.ndarray) -> np.ndarray:
+        """Turns [slices, height, width, ...] back into [*self.shape, ...]."""
+
+    @abc.abstractmethod
+    def open_mask(self, path: str) -> "Volume":
+        """Opens a mask so that its slices lie on this volume's, or refuses it."""
+
+    @abc.abstractmethod
+    def write_mask(self, ids: np.ndarray, stem: Path) -> None:
+        """Writes uint8 [slices, height, width] in this kind of file, adding the suffix."""
+
+    def _check_size(self) -> None:
+        voxels = math.prod(self.shape) * self.channels
+        if not voxels:
+            raise UserError(f"{self.path} has no voxels. Replace or remove it.")
+        if voxels > MAX_VOXELS:
+            raise UserError(
+                f"{self.path} has {voxels:,} voxels, and the limit is {MAX_VOXELS:,}. "
+                "Cut it into parts."
+            )
+
+    def _other_size(self, mask: "Volume") -> UserError:
+        size, mask_size = ("×".join(map(str, volume.shape)) for volume in (self, mask))
+        return UserError(
+            f"The mask {mask.path} is {mask_size}, but {self.path} is {size}. "
+            "They must have one size."
         )
-    low, high = LUNG_WINDOW if lowest < 0 else (0, 255)  # Air is at −1000 in Hounsfield units.
-    slices = np.empty((*values.shape, 1), np.uint8)
-    for index, plane in enumerate(values):
-        scaled = (plane.astype(np.float32) - low) * (255 / (high - low))
-        slices[index, ..., 0] = np.rint(scaled.clip(0, 255))
-    return slices, volume
 
 
-def read_mask(path: Location, scan: Location) -> np.ndarray:
-    """A mask's values, oriented by its scan: tools often save masks without the affine."""
-    return _slices(path, _open(path), _reorientation(_open(scan)))
+def is_nifti(path: Location) -> bool:
+    return os.fspath(path).lower().endswith(NIFTI_SUFFIXES)
 
 
-def read_shape(path: Location) -> tuple[tuple[int, ...], int]:
-    """From the header alone: the shape as it is stored, and the number of slices."""
-    volume = _open(path)
-    return volume.shape[:3], volume.shape[np.argmin(_reorientation(volume)[:, 0])]
+def is_volume(path: Location) -> bool:
+    """Whether this is a NIfTI file, or a TIFF with more than one slice."""
+    if os.fspath(path).lower().endswith(_TIFF_SUFFIXES):
+        with contextlib.suppress(UserError):  # Reading it as a picture says what is wrong.
+            return read_header(path).slices > 1
+    return is_nifti(path)
 
 
-def as_stored(slices: np.ndarray, volume: Any) -> np.ndarray:
-    """[slices, height, width] in the axes of the nibabel image, so that its affine fits them."""
-    orientations = _nibabel().orientations
-    back = orientations.ornt_transform(
-        orientations.axcodes2ornt(_AXES), orientations.io_orientation(volume.affine)
-    )
-    return orientations.apply_orientation(slices, back)
+def open_volume(path: Location, format1: bool = False) -> Volume:
+    """Reads the header of a NIfTI file or a TIFF stack.
 
+    Args:
+        path: A local or gs:// file.
+        format1: Whether to read NIfTI as runs of format 1 did: in axial slices always, and with
+            masks taken as stored.
 
-def _slices(path: Location, volume: Any, reorientation: np.ndarray) -> np.ndarray:
-    with _reading(path):
-        values = np.asanyarray(volume.dataobj).reshape(volume.shape[:3])
-    return _nibabel().apply_orientation(values, reorientation)
+    Returns:
+        The volume.
 
-
-def _reorientation(volume: Any) -> np.ndarray:
-    orientations = _nibabel().orientations
-    return orientations.ornt_transform(
-        orientations.io_orientation(volume.affine), orientations.axcodes2ornt(_AXES)
-    )
-
-
-def _open(path: Location) -> Any:
-    with _reading(path):
-        volume = _load(path)
-        _reorientation(volume)  # fails on an affine that gives an axis no direction
-    if len(volume.shape) < 3 or math.prod(volume.shape[3:]) != 1 or 0 in volume.shape:
-        raise UserError(f"{path} has the shape {volume.shape}, but a scan has three axes.")
-    if math.prod(volume.shape) > MAX_VOXELS:
-        raise UserError(
-            f"{path} has {math.prod(volume.shape):,} voxels, and the limit is {MAX_VOXELS:,}. "
-            "Cut it into parts."
-        )
+    Example:
+        >>> open_volume("ct.nii.gz").read().shape
+        (301, 512, 512, 1)
+    """
+    name = os.fspath(path)
+    volume = Nifti(name, format1) if is_nifti(name) else TiffStack(name)
+    volume._check_size()
     return volume
 
 
-def _load(path: Location) -> Any:
+class Nifti(Volume):
+    """The first three axes are space, and any others are channels."""
+
+    def __init__(self, path: str, format1: bool) -> None:
+        self.path, self._format1 = path, format1
+        orientations = _nibabel().orientations
+        with _reading(path, "NIfTI volume"):
+            self._image = image = _load_nifti(path)
+            self.shape, self._grid = image.shape[:3], (*image.shape, 1, 1)[:3]
+            directions = orientations.io_orientation(image.affine)
+            view = orientations.axcodes2ornt(_VIEWS[0] if format1 else self._view(directions))
+            self._turn(orientations.ornt_transform(directions, view))
+        dtype = image.get_data_dtype()
+        if dtype.kind == "c":
+            raise UserError(f"{path} holds complex numbers. Save their magnitudes.")
+        self.channels = math.prod(image.shape[3:]) * len(dtype.names or "1")
+
+    def read(self) -> np.ndarray:
+        with _reading(self.path, "NIfTI volume"):
+            values = np.asanyarray(self._image.dataobj)
+        if values.dtype.names:  # RGB
+            values = np.stack([values[name] for name in values.dtype.names], -1)
+        return _nibabel().apply_orientation(values.reshape(*self._grid, -1), self._to_slices)
+
+    def as_stored(self, slices: np.ndarray) -> np.ndarray:
+        orientations = _nibabel().orientations
+        back = orientations.ornt_transform(self._to_slices, orientations.axcodes2ornt("RAS"))
+        return orientations.apply_orientation(slices, back).reshape(self.shape + slices.shape[3:])
+
+    def open_mask(self, path: str) -> Volume:
+        mask = open_volume(path)
+        if not isinstance(mask, Nifti):
+            raise UserError(f"{self.path} is a NIfTI file, so its mask {path} must be one too.")
+        if self._format1 or not (self._has_affine() and mask._has_affine()):
+            pass
+        elif (turn := self._align(mask)) is not None:
+            mask._turn(turn)
+            return mask
+        elif sorted(mask._grid) == sorted(self._grid) and not mask._has_default_affine():
+            raise UserError(
+                f"By their affines, the voxels of the mask {path} do not lie on those of "
+                f"{self.path}. Resample the mask to the scan (nibabel.processing.resample_from_to "
+                "with order=0) or, if only its header is wrong, save it with the scan's affine."
+            )
+        if mask._grid != self._grid:
+            raise self._other_size(mask)
+        mask._turn(self._to_slices)
+        return mask
+
+    def write_mask(self, ids: np.ndarray, stem: Path) -> None:
+        image = self._image
+        mask = type(image)(self.as_stored(ids), image.affine, image.header, dtype=np.uint8)
+        mask.header.set_intent("label")
+        mask.header["cal_min"] = mask.header["cal_max"] = 0  # the scan's display range
+        mask.to_filename(f"{stem}.nii.gz")
+
+    def _view(self, directions: np.ndarray) -> str:
+        """Axial, unless the volume is one slice, or thick slices, across another axis."""
+        spacing = _nibabel().affines.voxel_sizes(self._image.affine)
+        if 1 in self._grid:
+            axis = 2 - self._grid[::-1].index(1)
+        elif spacing.max() >= _THICK * np.median(spacing):
+            axis = int(spacing.argmax())
+        else:
+            return _VIEWS[0]
+        return _VIEWS[2 - int(directions[axis, 0])]
+
+    def _turn(self, to_slices: np.ndarray) -> None:
+        """Sets the nibabel orientation that takes the stored axes to slices, rows and columns."""
+        self._to_slices = to_slices
+        count, *size = (self._grid[axis] for axis in np.argsort(to_slices[:, 0]))
+        self.slice_count, self.slice_size = count, tuple(size)
+
+    def _align(self, mask: "Nifti") -> np.ndarray | None:
+        """What turns the mask into this volume's slices, or None if it is on another grid."""
+        orientations = _nibabel().orientations
+        to_scan = np.linalg.solve(self._image.affine, mask._image.affine)
+        turn = orientations.io_orientation(to_scan)
+        axes = turn[:, 0].astype(int)
+        if tuple(self._grid[axis] for axis in axes) != mask._grid:
+            return None
+        corners = np.array(list(itertools.product(*((0, n - 1) for n in self._grid), [1]))).T
+        moved = to_scan @ orientations.inv_ornt_aff(turn, mask._grid) @ corners
+        if np.abs(moved - corners).max() > _TOLERANCE:
+            return None
+        return np.stack([self._to_slices[axes, 0], self._to_slices[axes, 1] * turn[:, 1]], 1)
+
+    def _has_affine(self) -> bool:
+        return bool(self._image.header["sform_code"] or self._image.header["qform_code"])
+
+    def _has_default_affine(self) -> bool:
+        return any(np.allclose(self._image.affine, affine) for affine in _DEFAULT_AFFINES)
+
+
+class TiffStack(Volume):
+    """Depth, time and undescribed pages are slices. A single page is a stack of one."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        with _reading(path, "TIFF stack"), open_file(path) as file:
+            tiff = Tiff(file)
+            sizes, self._resolution = tiff.page.parent.series[0].sizes, tiff.page.resolution
+            self._metadata = tiff.page.parent.imagej_metadata or {}
+        self.slice_count, self.slice_size = tiff.shape[0], tiff.shape[1:3]
+        self.channels = tiff.shape[3]
+        axes = {axis: size for axis, size in sizes.items() if axis in "TZ"}
+        if math.prod(axes.values()) != self.slice_count:
+            axes = {"Z": self.slice_count}
+        self._axes, self.shape = "".join(axes) + "YX", (*axes.values(), *self.slice_size)
+
+    def read(self) -> np.ndarray:
+        with _reading(self.path, "TIFF stack"), open_file(self.path) as file:
+            tiff = Tiff(file)
+            values = tiff.read()
+        white_is_zero = tiff.page.photometric == 0
+        return ~values if values.dtype == bool and white_is_zero else values
+
+    def as_stored(self, slices: np.ndarray) -> np.ndarray:
+        return slices.reshape(self.shape + slices.shape[3:])
+
+    def open_mask(self, path: str) -> Volume:
+        if not path.lower().endswith(_TIFF_SUFFIXES):
+            raise UserError(
+                f"{self.path} is read as a stack of {self.slice_count} slices, so its mask {path} "
+                "must be a TIFF with as many. If its pages are channels, save it with the axes CYX."
+            )
+        mask = open_volume(path)
+        if mask.shape not in (self.shape, (self.slice_count, *self.slice_size)):
+            raise self._other_size(mask)
+        return mask
+
+    def write_mask(self, ids: np.ndarray, stem: Path) -> None:
+        """An ImageJ stack, with the voxel size if the input is one too."""
+        kept = {key: value for key, value in self._metadata.items() if key in _IMAGEJ_SCALE}
+        import_extra("tifffile", "geo").imwrite(
+            f"{stem}.tif",
+            self.as_stored(ids),
+            imagej=self._axes != "ZTYX",  # ImageJ has no such order.
+            photometric="minisblack",
+            compression="zlib",
+            resolution=self._resolution,
+            metadata={"axes": self._axes, **kept},
+        )
+
+
+def _load_nifti(path: str) -> Any:
     nibabel, file = _nibabel(), open_file(path)
-    if not is_remote(os.fspath(path)):
+    if not is_remote(path):
         file.close()  # nibabel opens it again when the voxels are needed.
         return nibabel.load(path, mmap=False)
-    stream = gzip.open(file) if os.fspath(path).lower().endswith(".gz") else file  # noqa: SIM115
+    stream = gzip.open(file) if path.lower().endswith(".gz") else file  # noqa: SIM115
     is_version_2 = nibabel.Nifti2Header.may_contain_header(stream.read(_NIFTI_2_HEADER_BYTES))
     return (nibabel.Nifti2Image if is_version_2 else nibabel.Nifti1Image).from_stream(stream)
 
 
 @contextlib.contextmanager
-def _reading(path: Location) -> Iterator[None]:
-    nibabel = _nibabel()
-    nibabel_errors = (
-        nibabel.filebasedimages.ImageFileError,
-        nibabel.spatialimages.HeaderDataError,
-        nibabel.wrapstruct.WrapStructError,
-    )
+def _reading(path: str, kind: str) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
-    except (OSError, EOFError, ValueError, zlib.error, *nibabel_errors) as error:
-        cause = " ".join(str(error).split())
-        raise UserError(f"{path} cannot be read as a NIfTI volume: {cause}") from error
+    except Exception as error:  # Decoders raise nearly every kind on damaged files.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise UserError(f"{path} cannot be read as a {kind}: {cause}") from error
 
 
 def _nibabel() -> Any:

@@ -2,14 +2,23 @@
 
 import os
 import re
+from collections.abc import Sequence
 
+from nlnet.data.decoding import contrast
+from nlnet.data.decoding.volumes import NIFTI_SUFFIXES
+from nlnet.data.preprocess import ValueRange
 from nlnet.data.readers import listing, pairing
 from nlnet.data.tables.base import Reader, ReadOptions
-from nlnet.data.tables.mask_formats import VolumeFormat
 from nlnet.data.tables.masks import MaskTable
+from nlnet.data.tables.volumes import VolumeFormat
 
 CLASS_NAMES = ("background", "left lung", "right lung", "infection")
 _ZENODO, _KAGGLE, _MASKS = "COVID-19-CT-Seg_20cases", "ct_scans", "Lung_and_Infection_Mask"
+
+
+class ChestFormat(VolumeFormat):
+    def measure_range(self, paths: Sequence[str]) -> ValueRange:
+        return contrast.measure_range(paths, lung_window=True)
 
 
 def read(path: str, options: ReadOptions) -> MaskTable:
@@ -27,11 +36,11 @@ def read(path: str, options: ReadOptions) -> MaskTable:
     rows = pairing.pair_by_name(scans, _volumes(masks), masks, options.faults)
     # Radiopaedia's scans are named <patient>_<study>_<series>.
     rows = [row._replace(group=re.sub(r"^(radiopaedia_\d+)_.*", r"\1", row.name)) for row in rows]
-    return MaskTable({"train": rows}, options, CLASS_NAMES, VolumeFormat)
+    return MaskTable({"train": rows}, options, CLASS_NAMES, ChestFormat)
 
 
 def _volumes(folder: str) -> list[tuple[str, str]]:
-    return list(pairing.with_names(folder, listing.list_files(folder, (".nii", ".nii.gz"))))
+    return list(pairing.with_names(folder, listing.list_files(folder, NIFTI_SUFFIXES)))
 
 
 def _kaggle_mask_names(table: str) -> dict[str, str]:

@@ -4,11 +4,10 @@ import abc
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import IO, Any, ClassVar
+from typing import IO, Any
 
 import numpy as np
 
-from nlnet.data.decoding import volumes
 from nlnet.data.decoding.images import read_header, read_image, read_stored
 from nlnet.data.decoding.inspection import ImageInfo, inspect
 from nlnet.data.decoding.pixels import PixelReader
@@ -27,7 +26,6 @@ class MaskFormat(abc.ABC):
 
     options: MaskOptions
     num_classes: int
-    channels: ClassVar[int | None] = None  # None if it depends on the files
 
     @property
     @abc.abstractmethod
@@ -89,30 +87,6 @@ class ImageFormat(MaskFormat):
         image = pixels.read(row.image)
         [ids] = self.ids(row)
         return cut_tiles(image, ids, self.options.tile_size)
-
-
-class VolumeFormat(MaskFormat):
-    """CT scans, as axial slices."""
-
-    channels = 1
-
-    @property
-    def tile_word(self) -> str:
-        return "slice"
-
-    def inspect(self, path: str, file: IO[bytes]) -> tuple[tuple[int, ...], int]:
-        return volumes.read_shape(path)
-
-    def count_tiles(self, row: Row, header: tuple[tuple[int, ...], int]) -> int:
-        shape, slices = header
-        _require_same_size(row, shape, volumes.read_shape(row.target)[0])
-        return slices
-
-    def stored(self, row: Row) -> Iterator[np.ndarray]:
-        return iter(volumes.read_mask(row.target, row.image))
-
-    def tiles(self, row: Row, pixels: PixelReader) -> Iterator[Tile]:
-        return zip(volumes.read_volume(row.image)[0], self.ids(row), strict=True)
 
 
 def cut_tiles(image: np.ndarray, ids: np.ndarray, size: int) -> Iterator[Tile]:

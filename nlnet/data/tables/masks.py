@@ -10,6 +10,7 @@ import numpy as np
 from nlnet.data.decoding import masks
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.source import Examples
+from nlnet.data.tables import volumes
 from nlnet.data.tables.base import ReadOptions, Row
 from nlnet.data.tables.files import FileScanner, FileTable
 from nlnet.data.tables.mask_formats import ImageFormat, MaskFormat
@@ -36,12 +37,27 @@ class MaskTable(FileTable):
         super().__init__(
             splits, options.class_names or options.masks.class_names(class_names), options
         )
+        if format is ImageFormat and volumes.has_volumes(self.rows):
+            format = volumes.VolumeFormat
         self.format = format(options.masks, len(self.class_names))
         self.scanner = FileScanner(self.format.inspect)
         self._faults = options.faults
 
     def count_channels(self, indices: np.ndarray) -> int:
-        return self.format.channels or super().count_channels(indices)
+        if not isinstance(self.format, volumes.VolumeFormat):
+            return super().count_channels(indices)
+        return volumes.count_channels(self.paths(indices), self.scanner.info)
+
+    def pixel_reader(self, indices: Mapping[str, np.ndarray], channels: int) -> PixelReader:
+        if not isinstance(self.format, volumes.VolumeFormat):
+            return super().pixel_reader(indices, channels)
+        training = self.paths(indices["train"]) if "train" in indices else []
+        value_range = self.options.value_range or self.format.measure_range(training)
+        self.settings["data.value_range"] = value_range
+        for rows in indices.values():
+            for message in volumes.misfits(self.paths(rows), self.scanner.info, channels):
+                self.options.faults.add(message)
+        return PixelReader(channels, value_range)
 
     def thumbnail(self, index: int, channels: int) -> np.ndarray | None:
         is_image = isinstance(self.format, ImageFormat)
@@ -61,9 +77,7 @@ class MaskTable(FileTable):
         for split, rows in pairs.items():
             self._check_masks(split, _shuffled(rows))
         tiles = {split: rows for split, rows in tiles.items() if rows}
-        pixels = (
-            PixelReader(channels) if self.format.channels else self.pixel_reader(indices, channels)
-        )
+        pixels = self.pixel_reader(indices, channels)
         if not self.format.tile_word:
             return {split: PairExamples(rows, self.format, pixels) for split, rows in tiles.items()}
         store = TileStore(lambda row: self.format.tiles(row, pixels))

@@ -55,7 +55,7 @@ class Answers(abc.ABC):
     def predict(
         self, network: Network, load: Load, items: Sequence[Any], top_k: int, tta: bool
     ) -> dict[str, Any]:
-        """The result of `Predictor.predict`."""
+        """The result of `Predictor.predict`. Each item is an input after its index."""
 
     def check_file(self, path: str, channels: int, decode: bool = False) -> None:
         """Raises a UserError for a bad input file. Only `decode` finds damage in its middle."""

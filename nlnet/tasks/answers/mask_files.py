@@ -11,7 +11,7 @@ import numpy as np
 
 from nlnet import pictures
 from nlnet.data.decoding.images import open_file, read_header
-from nlnet.data.decoding.volumes import as_stored
+from nlnet.data.decoding.volumes import Volume
 from nlnet.errors import UserError
 from nlnet.support.extras import import_extra
 
@@ -88,13 +88,9 @@ class MaskFiles:
             pictures.palette_image(mask).save(self._path(".png"))
         self._write_overlay(mask, backdrop)
 
-    def write_volume(self, masks: np.ndarray, slices: np.ndarray, volume: Any) -> None:
+    def write_volume(self, masks: np.ndarray, slices: np.ndarray, volume: Volume) -> None:
         """The overlay shows the slice with the most pixels outside class 0."""
-        ids = as_stored(masks, volume).reshape(volume.shape)
-        result = type(volume)(ids, volume.affine, volume.header, dtype=np.uint8)
-        result.header.set_intent("label")
-        result.header["cal_min"] = result.header["cal_max"] = 0  # the scan's display range
-        result.to_filename(self._path(".nii.gz"))
+        volume.write_mask(masks, self._path(""))
         fullest = np.argmax([np.count_nonzero(mask) for mask in masks])
         self._write_overlay(masks[fullest], thumbnail(slices[fullest]))
 

@@ -1,6 +1,7 @@
 """One label a pixel."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from nlnet.config import Config
+from nlnet.data.decoding.contrast import read_slices
 from nlnet.data.decoding.images import read_image
-from nlnet.data.decoding.volumes import read_volume
-from nlnet.data.preprocess import Size
+from nlnet.data.decoding.pixels import PixelReader
+from nlnet.data.decoding.volumes import NIFTI_SUFFIXES, Volume, is_volume, open_volume
+from nlnet.data.preprocess import DTYPE, Size
 from nlnet.errors import UserError
 from nlnet.ops.types import Tensor
 from nlnet.support.threads import read_ahead
@@ -24,11 +27,13 @@ from nlnet.tasks.answers.sliding_window import Bands, sliding_window
 class MaskAnswers(Answers):
     """Logits reach an image's own size a band of rows at a time, which bounds their memory."""
 
-    extra_suffixes = (".nii", ".nii.gz")
+    extra_suffixes = NIFTI_SUFFIXES
 
     def __init__(self, config: Config, class_names: tuple[str, ...]) -> None:
         super().__init__(config, class_names)
         self.tile = config.data.tile_size  # 0 if the network sees images whole
+        self._value_range = config.data.value_range or DTYPE
+        self._format1 = config.data.mask_encoding == "format1"
 
     def predict(
         self, network: Network, load: Load, items: Sequence[Any], top_k: int, tta: bool
@@ -55,12 +60,20 @@ class MaskAnswers(Answers):
                     arrays["top_probabilities"][rows] = np.take_along_axis(probabilities, best, -1)
             return arrays
 
-        results = list(self._segment(network, load, items, tta, collect))
+        def label_volume(path: str) -> dict[str, np.ndarray]:
+            slices, volume = self._read_volume(path, network.channels)
+            parts = list(self._segment(network, _untagged, slices, tta, collect))
+            return {key: volume.as_stored(np.stack([p.pop(key) for p in parts])) for key in layout}
+
+        paths = [_volume_path(image) for _, image in items]
+        images = [item for item, path in zip(items, paths, strict=True) if not path]
+        labelled = iter(list(self._segment(network, load, images, tta, collect)))
+        results = [label_volume(path) if path else next(labelled) for path in paths]
         return {key: [arrays[key] for arrays in results] for key in layout}
 
     def check_file(self, path: str, channels: int, decode: bool = False) -> None:
-        if path.endswith(self.extra_suffixes):
-            read_volume(path)  # Only reading a compressed volume shows that it is whole.
+        if is_volume(path):
+            self._read_volume(path, channels)  # Only reading a volume shows that it is whole.
         else:
             super().check_file(path, channels, decode)
             georeferencing(path)
@@ -82,8 +95,8 @@ class MaskAnswers(Answers):
             )
         stems = distinct_stems([file.name for file in inputs.files])
         outputs = {f: MaskFiles(folder, stem) for f, stem in zip(inputs.files, stems, strict=True)}
-        images = [file for file in inputs.files if not file.path.endswith(self.extra_suffixes)]
-        volumes = [file for file in inputs.files if file.path.endswith(self.extra_suffixes)]
+        volumes = {file for file in inputs.files if is_volume(file.path)}
+        images = [file for file in inputs.files if file not in volumes]
 
         def load(file: InputFile) -> tuple[tuple[InputFile, np.ndarray], np.ndarray] | None:
             image = inputs.read(file, read_image, network.channels)
@@ -96,8 +109,8 @@ class MaskAnswers(Answers):
 
         for _ in self._segment(network, load, images, tta, save):
             pass
-        for file in volumes:
-            if (scan := inputs.read(file, read_volume)) is not None:
+        for file in sorted(volumes):
+            if (scan := inputs.read(file, self._read_volume, network.channels)) is not None:
                 slices, volume = scan
                 masks = self._segment_slices(network, slices, tta, advance)
                 outputs[file].write_volume(masks, slices, volume)
@@ -119,14 +132,17 @@ class MaskAnswers(Answers):
         tf.debugging.assert_equal(sizes, sizes[0], "The images of a request need the same shape.")
         return tf.image.resize(logits, sizes[0])
 
+    def _read_volume(self, path: str, channels: int) -> tuple[np.ndarray, Volume]:
+        volume = open_volume(path, self._format1)
+        return read_slices(volume, PixelReader(channels, self._value_range)), volume
+
     def _segment_slices(
         self, network: Network, slices: np.ndarray, tta: bool, advance: Advance
     ) -> np.ndarray:
         def to_mask(_: object, size: Size, bands: Bands) -> np.ndarray:
             return _mask(size, bands, lambda share: advance(share / len(slices)))
 
-        images = np.broadcast_to(slices, (*slices.shape[:3], network.channels))
-        return np.stack(list(self._segment(network, lambda x: (None, x), images, tta, to_mask)))
+        return np.stack(list(self._segment(network, _untagged, slices, tta, to_mask)))
 
     def _segment(
         self,
@@ -156,6 +172,16 @@ class MaskAnswers(Answers):
         if self.tile:  # One at a time, since these images can be huge.
             return itertools.starmap(slide, filter(None, map(load, items)))
         return read_ahead(upsample, network.run(load_with_size, items, tta), THREADS, THREADS)
+
+
+def _volume_path(image: Any) -> str:
+    """The path, if an input of `Predictor.predict` names a volume, and else ""."""
+    path = os.path.expanduser(image) if isinstance(image, str | os.PathLike) else ""
+    return path if is_volume(path) else ""
+
+
+def _untagged(image: np.ndarray) -> tuple[None, np.ndarray]:
+    return None, image
 
 
 def _averaged(views: list[Bands]) -> Bands:

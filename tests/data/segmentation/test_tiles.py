@@ -3,7 +3,6 @@ import tempfile
 import tracemalloc
 from multiprocessing.pool import ThreadPool
 
-import nibabel
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -11,11 +10,10 @@ from hypothesis import strategies as st
 
 from nlnet.data import read_catalog
 from nlnet.data.decoding.pixels import PixelReader
-from nlnet.data.decoding.volumes import as_stored, read_mask, read_volume
 from nlnet.data.source import IGNORED
 from nlnet.data.tables import mask_formats
 from nlnet.errors import UserError
-from tests.data.segmentation.downloads import config_for, random_ids, write_own
+from tests.data.segmentation.downloads import config_for, write_own
 
 
 def read_tiled(root, tile_size, **data):
@@ -94,44 +92,3 @@ def test_a_full_disk_names_the_way_out(tmp_path, monkeypatch):
         train = read_tiled(write_own(tmp_path, 1), 8, val_fraction=0.0)["train"]
         with pytest.raises(UserError, match=r"No space left.*TMPDIR"):
             train.image(0)
-
-
-def save_volume(path, values, affine):
-    nibabel.save(nibabel.Nifti1Image(values, affine), path)
-    return path
-
-
-@given(st.permutations(range(3)), st.tuples(*[st.sampled_from([-1, 1])] * 3))
-def test_scans_look_alike_however_their_axes_are_stored(tmp_path_factory, order, signs):
-    ras = random_ids(255, (5, 4, 3))  # towards the right, the front and the head
-    stored = ras[:: signs[0], :: signs[1], :: signs[2]].transpose(order)
-    folder = tmp_path_factory.mktemp("scan")
-    scan = save_volume(folder / "scan.nii", stored, np.diag([*signs, 1])[:, [*order, 3]])
-    slices, volume = read_volume(scan)
-    np.testing.assert_array_equal(slices[..., 0], ras[::-1, ::-1].T)
-    np.testing.assert_array_equal(as_stored(slices[..., 0], volume), stored)
-    mask = save_volume(folder / "mask.nii", stored, np.eye(4))
-    np.testing.assert_array_equal(read_mask(mask, scan), slices[..., 0])
-
-
-def test_hounsfield_units_are_windowed(tmp_path):
-    values = np.array([-3000, -1250, -950, 250, 3000], np.int16).reshape(1, 1, 5)
-    slices, _ = read_volume(save_volume(tmp_path / "a.nii.gz", values, np.eye(4)))
-    assert slices.ravel().tolist() == [0, 0, 51, 255, 255]
-
-
-@pytest.mark.parametrize(
-    ("values", "kept", "cause"),
-    [
-        (np.full((2, 2, 2), 4000.0), None, "Hounsfield"),
-        (np.full((2, 2, 2), np.nan), None, "Hounsfield"),
-        (np.zeros((2, 2, 2, 3)), None, "three axes"),
-        (np.zeros((9, 9, 9)), 900, "cannot be read"),
-        (np.zeros((9, 9, 9)), 0, "cannot be read"),
-    ],
-)
-def test_unusable_scans_are_refused(tmp_path, values, kept, cause):
-    scan = save_volume(tmp_path / "a.nii", values, np.eye(4))
-    scan.write_bytes(scan.read_bytes()[:kept])
-    with pytest.raises(UserError, match=rf"a\.nii.*{cause}"):
-        read_volume(scan)
