@@ -1,0 +1,104 @@
+"""Finds and parses the text files that hold annotations, within limits."""
+
+import collections
+import contextlib
+import fnmatch
+import json
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nlnet.data.decoding.images import open_file
+from nlnet.data.readers import listing
+from nlnet.data.readers.references import MissingImageError
+from nlnet.data.tables.base import Faults
+from nlnet.errors import UserError
+from nlnet.runs.storage import as_path, is_remote
+
+MAX_BYTES = 1 << 30
+_PEEK_BYTES = 1 << 16
+
+
+def named(root: str, labels: str, suffixes: tuple[str, ...]) -> list[str]:
+    """The file that data.labels names, or those with these suffixes that its pattern matches."""
+    path = labels if is_remote(labels) else os.path.join(root, os.path.expanduser(labels))
+    if as_path(path).is_file():
+        return [path]
+    files, start = listing.list_files(root, suffixes, deep=True), len(os.path.join(root, ""))
+    if found := [file for file in files if fnmatch.fnmatchcase(file[start:], labels)]:
+        return found
+    hint = f" It has {', '.join(file[start:] for file in files[:5])}." if files else ""
+    raise UserError(f"data.labels is {labels!r}, but {root} has no such file.{hint}")
+
+
+def by_folder(root: str, suffixes: tuple[str, ...]) -> list[list[str]]:
+    """The files with these suffixes at any depth: a list for each folder."""
+    folders = collections.defaultdict(list)
+    for file in listing.list_files(root, suffixes, deep=True) if listing.is_folder(root) else ():
+        folders[os.path.dirname(file)].append(file)
+    return list(folders.values())
+
+
+def peek(path: str) -> str:
+    """The start and the end of a file, to tell its format by ASCII keys. Empty if unreadable."""
+    with contextlib.suppress(UserError), open_file(path) as file:
+        start = file.read(_PEEK_BYTES)
+        file.seek(max(file.seek(0, os.SEEK_END) - _PEEK_BYTES, len(start)))
+        return (start + file.read()).replace(b"\0", b"").decode("latin-1")
+    return ""
+
+
+def read_text(path: str, max_bytes: int = MAX_BYTES) -> str:
+    with _decoding(path):
+        return _read_bytes(path, max_bytes).decode("utf-8-sig")
+
+
+def read_json(path: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    with _decoding(path):
+        return json.loads(_read_bytes(path, MAX_BYTES), object_hook=object_hook)
+
+
+@contextlib.contextmanager
+def reporting(where: str, faults: Faults) -> Iterator[None]:
+    """Turns what is wrong with one entry of a file into a fault, so that all are listed."""
+    try:
+        yield
+    except MissingImageError as error:
+        faults.add_unpaired(f"{where}: {error}")
+    except UserError as error:
+        faults.add(str(error) if str(error).startswith(where) else f"{where}: {error}")
+    except KeyError as error:
+        faults.add(f"{where} has no {error}. Correct or remove it.")
+    except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+        faults.add(f"{where} is malformed ({str(error)[:200]}). Correct or remove it.")
+
+
+def _read_bytes(path: str, max_bytes: int) -> bytes:
+    with open_file(path) as file:
+        if (size := file.seek(0, os.SEEK_END)) > max_bytes:
+            raise UserError(
+                f"{path} has {size:,} bytes, and the limit for such a file is {max_bytes:,}. "
+                "Split it into several."
+            )
+        file.seek(0)
+        return file.read()
+
+
+@contextlib.contextmanager
+def _decoding(path: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(
+            f"{path} is not UTF-8 text (line {line}). Save it as UTF-8; in a spreadsheet, that is "
+            '"CSV UTF-8".'
+        ) from None
+    except RecursionError:
+        raise UserError(
+            f"{path} is nested deeper than Python's recursion limit. Export it again."
+        ) from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. Export it again.") from None

@@ -1,0 +1,201 @@
+"""COCO JSON for segmentation: polygons and run-length masks, in one file or one for each split."""
+
+import itertools
+import logging
+import os
+import re
+from typing import Any
+
+from nlnet.data.decoding import shapes
+from nlnet.data.readers import annotation_files, listing, references
+from nlnet.data.readers.annotation_files import reporting
+from nlnet.data.readers.drawings import (
+    IGNORE,
+    NO_AREA,
+    NO_OUTLINE,
+    Drawing,
+    Drawings,
+    Shape,
+    clean_label,
+)
+from nlnet.data.tables.base import Reader, ReadOptions, Table
+from nlnet.errors import UserError
+
+_LOG = logging.getLogger(__name__)
+_LIST_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
+_ENTRY_KEY = re.compile(r'"(categories|category_id)"\s*:|"images"\s*:[^\]]{0,999}"file_name"')
+_MAX_FILES_IN_FOLDER = 100  # More than this are files for single images, in another format.
+
+
+def accepts(path: str) -> bool:
+    return bool(_find(path))
+
+
+def read(path: str, options: ReadOptions) -> Table:
+    labels = options.layout.labels
+    files = annotation_files.named(path, labels, (".json",)) if labels else _find(path)
+    if not files:
+        raise UserError(f"There is no COCO file in {path}. Name it with data.labels.")
+    drawings = Drawings(references.ImageIndex(path, options), options)
+    splits = references.splits_of_files(files, drawings.index)
+    crowds: list[tuple[Drawing, Shape]] = []
+    for file in sorted(files, key=lambda file: splits[file] != "train"):
+        _read_file(file, splits[file], drawings, crowds)
+    # Converters take iscrowd to mean "is run-length encoded". Nothing would be left to learn.
+    are_objects = not drawings.labels()
+    if crowds and are_objects:
+        _LOG.warning("Every annotation in %s is marked as a crowd, so all count as objects.", path)
+    for drawing, shape in crowds:
+        (drawing.shapes if are_objects else drawing.unknown).append(shape)
+    return drawings.table()
+
+
+def _find(path: str) -> list[str]:
+    found = []
+    for files in annotation_files.by_folder(path, (".json",)):
+        if len(files) <= _MAX_FILES_IN_FOLDER:
+            files = [file for file in files if _is_coco(annotation_files.peek(file))]
+            # Exports put keypoints and other kinds beside the instances, for the same images.
+            instances = [f for f in files if "instances" in listing.words(os.path.basename(f))]
+            found += instances or files
+    return found
+
+
+def _is_coco(text: str) -> bool:
+    return bool(_LIST_KEY.search(text) and _ENTRY_KEY.search(text)) and '"caption"' not in text
+
+
+def _read_file(
+    file: str, split: str, drawings: Drawings, crowds: list[tuple[Drawing, Shape]]
+) -> None:
+    content = annotation_files.read_json(file, _parse_segmentation)
+    for key in ("images", "categories", "annotations"):
+        if not isinstance(content, dict) or not isinstance(content.get(key, []), list):
+            raise UserError(f"{file} is not a COCO file: it has no list of {key}.")
+    annotations, faults = content.get("annotations", []), drawings.options.faults
+    if not annotations and split == "test":
+        return  # Its images are there to be predicted.
+    _require_outlines(file, annotations, split)
+    names = {}
+    with reporting(f"{file}, a category", faults):
+        names = _categories(content.get("categories", []), annotations)
+    drawings.class_names += names.values()
+    images = _images(file, content, split, drawings)
+
+    for number, annotation in enumerate(annotations, 1):
+        with reporting(f"{file}, annotation number {number}", faults):
+            image, category = _id(annotation["image_id"]), _id(annotation["category_id"])
+            if image not in images:
+                raise references.MissingImageError(f"No image has the id {image}. Remove it.")
+            if category not in names:
+                raise UserError(f"No category has the id {category}. Add one.")
+            region = annotation.get("segmentation")
+            if isinstance(region, Exception):
+                raise region
+            if (drawing := images[image]) is None:
+                continue
+            if not region:
+                if outline := annotation.get("bbox"):
+                    box = shapes.Polygons((shapes.box(*map(float, outline)),))
+                    drawing.unknown.append(Shape(IGNORE, box))
+                drawings.skipped[NO_OUTLINE] += 1
+            elif not region[0]:
+                drawings.skipped[NO_AREA] += 1
+            elif _is_crowd(annotation):
+                crowds.append((drawing, Shape(names[category], region)))
+            else:
+                drawing.shapes.append(Shape(names[category], region))
+
+
+def _images(
+    file: str, content: dict[str, Any], split: str, drawings: Drawings
+) -> dict[str, Drawing | None]:
+    """An empty drawing for each image id, or None where the entry is faulty."""
+    images: dict[str, Drawing | None] = {}
+    # Label Studio states a turned photo's stored size, but draws on the upright picture.
+    may_be_turned = "Label Studio" not in str(content.get("info"))
+    hint = listing.split_of(os.path.basename(file)) or drawings.index.split_of(file)
+    for number, entry in enumerate(content.get("images", []), 1):
+        with reporting(f"{file}, image number {number}", drawings.options.faults):
+            if (id_ := _id(entry["id"])) in images:
+                raise UserError(f"Another image has the id {id_} too. Give each its own.")
+            images[id_] = None
+            image = drawings.index.find(entry["file_name"], file, hint)
+            images[id_] = drawing = Drawing(file, may_be_turned=may_be_turned)
+            drawing.state_size(entry.get("height"), entry.get("width"))
+            drawings.add(image, split, drawing)
+    return images
+
+
+def _categories(categories: list[dict[str, Any]], annotations: list[Any]) -> dict[str, str]:
+    """The names by id, in the order of the ids."""
+    used = {_id(each.get("category_id")) for each in annotations if isinstance(each, dict)}
+    parents = {each.get("supercategory") for each in categories}
+    names: dict[str, str] = {}
+    for each in categories:
+        id_, name = _id(each["id"]), clean_label(each["name"])
+        # Roboflow lists the project itself, as the parent of the real classes.
+        if id_ not in used and name in parents and each.get("supercategory") == "none":
+            continue
+        if names.setdefault(id_, name) != name:
+            raise UserError(f"Both {names[id_]!r} and {name!r} have the id {id_}. Change one.")
+    return dict(sorted(names.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def _require_outlines(file: str, annotations: list[Any], split: str) -> None:
+    regions = [each.get("segmentation") for each in annotations if isinstance(each, dict)]
+    regions = [each for each in regions if isinstance(each, Exception) or (each and each[0])]
+    if annotations and not regions:
+        raise UserError(
+            f"{file} has no polygon or run-length mask, and boxes alone cannot train or score "
+            "segmentation. Export the data for instance segmentation, or give mask files as "
+            "data.masks."
+        )
+    if regions and all(
+        isinstance(each, shapes.Polygons) and max(map(max, each.outlines)) <= 1 for each in regions
+    ):
+        raise UserError(f"The polygons in {file} run from 0 to 1, but COCO's are in pixels.")
+
+
+def _parse_segmentation(entry: dict[str, Any]) -> dict[str, Any]:
+    """Runs while the file is parsed, as lists of Python numbers would take most of the memory."""
+    if value := entry.get("segmentation"):
+        try:
+            entry["segmentation"] = _region(value)
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
+            entry["segmentation"] = error  # It is raised where the annotation can be named.
+    return entry
+
+
+def _region(value: Any) -> shapes.Polygons | shapes.Runs | None:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict):
+        value = value[0]
+    if isinstance(value, dict):
+        return shapes.Runs.parse(value)
+    if not isinstance(value, list):
+        raise TypeError("its segmentation is neither polygons nor a run-length mask")
+    if not any(value):
+        return None
+    # Converters leave out the outer list, or write the points as pairs.
+    if not isinstance(value[0], list) or all(_is_point(each) for each in value):
+        value = [value]
+    flat = (list(itertools.chain(*each)) if each and _is_point(each[0]) else each for each in value)
+    return shapes.Polygons(tuple(shapes.coordinates(each) for each in flat if len(each) > 4))
+
+
+def _is_point(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list)
+
+
+def _is_crowd(annotation: dict[str, Any]) -> bool:
+    # CVAT, the tool that writes "occluded", sets iscrowd on everything drawn with its brush.
+    is_from_cvat = "occluded" in (annotation.get("attributes") or ())
+    return annotation.get("iscrowd") in (1, "1", "true", "True") and not is_from_cvat
+
+
+def _id(value: Any) -> str:
+    """One file may write an id as 7, 7.0 and "7"."""
+    return str(value).removesuffix(".0")
+
+
+READER = Reader(read, accepts)

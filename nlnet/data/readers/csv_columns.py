@@ -1,0 +1,263 @@
+"""Parses a CSV of labels however a spreadsheet saved it, and tells which column holds what."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import re
+from collections.abc import Iterator
+
+from nlnet.data.fingerprints import normalize_name
+from nlnet.data.readers import annotation_files, choices, listing
+from nlnet.data.readers.references import ImageIndex, plain_number
+from nlnet.data.tables.base import ReadOptions
+from nlnet.errors import UserError
+
+Line = tuple[int, list[str]]  # its number in the file, and its cells
+
+MAX_COLUMNS = 2000
+_DELIMITERS = ",;\t"
+_SAMPLE = 200  # lines
+_FEW_LINES = 8  # So few may each have a label of their own.
+_HEADERS = {
+    role: re.compile(f"({words})(s|es)?(id|idx|index|name|no|nr|num|number|path)?")
+    for role, words in {
+        "file": "file|image|img|imagefile|photo|picture|path|name|id",
+        "label": "label|class|category|categorie|target|tag",
+        "split": "split|partition|isval|isvalid|isvalidation|istrain|istest",
+        "note": "note|remark|comment|description",
+        "group": "group|patient|subject|participant|case|lesion|study|scene|video|session",
+    }.items()
+}
+_YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
+
+
+@dataclasses.dataclass
+class Sheet:
+    """The lines below the header, and the index of each column that is used."""
+
+    path: str
+    header: list[str]  # "1", "2" and so on if the file has none
+    rows: list[Line]
+    file: int = 0
+    label: int = 0
+    split: int | None = None
+    group: int | None = None
+
+    def split_of(self, cells: list[str]) -> str | None:
+        if self.split is None:
+            return None
+        name, value = self.header[self.split], cells[self.split]
+        if (flagged := listing.split_of(name)) and value.lower() in _YES + _NO:  # as in is_valid
+            others = "val" if flagged == "train" else "train"
+            return flagged if value.lower() in _YES else others
+        if split := listing.split_of(value):
+            return split
+        raise choices.choose(
+            f"Its {name} is {value!r}, and must be train, val or test.",
+            [("Or split automatically", choices.flags(split_column=""))],
+        )
+
+    def values(self, column: int) -> list[str]:
+        return [cells[column] for _, cells in self.rows if cells[column]]
+
+    def called(self, name: str) -> list[int]:
+        """The columns that a setting names, by their header in any case or their number from 1."""
+        name, columns = normalize_name(name).strip(), range(len(self.header))
+        return (
+            [at for at in columns if self.header[at] == name]
+            or [at for at in columns if self.header[at].lower() == name.lower()]
+            or [at for at in columns if str(at + 1) == name]
+        )
+
+    def setting(self, column: int) -> str:
+        """The value of a setting that names this column."""
+        return (
+            self.header[column] if self.header.count(self.header[column]) == 1 else str(column + 1)
+        )
+
+    def with_role(self, role: str, columns: list[int]) -> list[int]:
+        return [column for column in columns if _role(self.header[column]) == role]
+
+
+def read_sheet(path: str, index: ImageIndex, options: ReadOptions) -> Sheet:
+    """Raises a LayoutError if columns are ambiguous, and a UserError if none names images."""
+    text = normalize_name(annotation_files.read_text(path))
+    delimiter = max(_DELIMITERS, key=lambda each: _score(text, each, path, index))
+    try:
+        lines = list(_lines(text, delimiter))
+    except csv.Error as error:
+        raise UserError(f"Cannot read {path} as a CSV: {error}. Check its quotes.") from None
+    sheet, layout = _below_header(lines, path, index), options.layout
+    columns = [column for column in range(len(sheet.header)) if sheet.values(column)]
+    settings = {
+        "file": layout.file_column or None,
+        "label": layout.label_column or None,
+        "split": layout.split_column,
+        "group": layout.group_column,
+    }
+    if options.class_names:  # Other data for a run may have other headers.
+        settings |= {
+            role: None for role, name in settings.items() if name and not sheet.called(name)
+        }
+    chosen = {role: _column(sheet, role, name) for role, name in settings.items() if name}
+    columns = [column for column in columns if column not in chosen.values()]
+
+    for role, find in _FINDERS.items():
+        if role not in chosen:
+            found = find(sheet, columns, index)
+            columns = [column for column in columns if column not in found]
+            if settings[role] is None and not (options.unsplit and role in ("split", "group")):
+                chosen |= _only(sheet, role, found)
+    return dataclasses.replace(sheet, **chosen)  # type: ignore[arg-type]
+
+
+def _lines(text: str, delimiter: str) -> Iterator[Line]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        if len(cells) > MAX_COLUMNS:
+            raise csv.Error(f"line {reader.line_num} is past the limit of {MAX_COLUMNS:,} columns")
+        # A quote that is never closed would swallow the lines after it.
+        if cells and "\n" in cells[-1] and text.endswith(cells[-1]):
+            raise csv.Error("a quote is never closed")
+        if any(cells := [cell.strip() for cell in cells]):
+            yield reader.line_num, cells
+
+
+def _score(text: str, delimiter: str, path: str, index: ImageIndex) -> tuple[int, int]:
+    """With the right delimiter, most lines have a cell that names an image, and more cells."""
+    try:
+        lines = [cells for _, cells in itertools.islice(_lines(text, delimiter), _SAMPLE)]
+    except csv.Error:
+        return 1, 0  # If no other does better, the error is reported.
+    hits = sum(_image_cell(cells, path, index) is not None for cells in lines)
+    return hits, sum(map(len, lines))
+
+
+def _image_cell(cells: list[str], path: str, index: ImageIndex) -> int | None:
+    """The first cell that names an image, in a line of several."""
+    hits = (at for at, cell in enumerate(cells) if cell and index.candidates(cell, path))
+    return next(hits, None) if len(cells) > 1 else None
+
+
+def _below_header(lines: list[Line], path: str, index: ImageIndex) -> Sheet:
+    """Finds the header, if any, between titles and the first line that names an image."""
+    top = enumerate(lines[: 50 * _SAMPLE])
+    places = ((at, _image_cell(cells, path, index)) for at, (_, cells) in top)
+    first, column = next(((at, cell) for at, cell in places if cell is not None), (0, None))
+    if column is None:
+        start = ", ".join(lines[0][1])[:200] if lines else ""
+        raise UserError(
+            f"{path} needs a column of files and one of labels, but no cell names an image under "
+            f"{index.root}. It starts with {start!r}."
+        )
+    above = [at for at in range(first) if sum(map(bool, lines[at][1])) > 1]
+    # Lines whose images are missing may come first. Files have a digit or a dot, unlike headers.
+    headers = [at for at in above if any(map(_role, lines[at][1]))][-1:]
+    headers = (
+        headers
+        or [
+            at
+            for at in above
+            if not re.search(r"[0-9.]", "".join(lines[at][1][column : column + 1]))
+        ][-1:]
+    )
+    if headers:
+        names = lines[headers[0]][1]
+        rows = [line for line in lines[headers[0] + 1 :] if line[1] != names]
+    else:
+        names, rows = [""] * len(lines[first][1]), lines[min(above, default=first) :]
+    for _, cells in rows:
+        cells += [""] * (len(names) - len(cells))
+    return Sheet(path, [name or str(at) for at, name in enumerate(names, 1)], rows)
+
+
+def _role(header: str) -> str | None:
+    name = "".join(listing.words(header))
+    return next((role for role, pattern in _HEADERS.items() if pattern.fullmatch(name)), None)
+
+
+def _column(sheet: Sheet, role: str, name: str) -> int:
+    if not (found := sheet.called(name)):
+        raise UserError(
+            f"data.{role}_column is {name!r}, but {sheet.path} has the columns "
+            f"{', '.join(sheet.header)}."
+        )
+    return _only(sheet, role, found)[role]
+
+
+def _only(sheet: Sheet, role: str, columns: list[int]) -> dict[str, int]:
+    is_optional = role in ("split", "group")
+    if len(columns) == 1 or (is_optional and not columns):
+        return {role: columns[0]} if columns else {}
+    if not columns:
+        raise UserError(
+            f"{sheet.path} has no column of {role}s among {', '.join(sheet.header)}. "
+            f"Name one as data.{role}_column."
+        )
+    readings = []
+    for column in columns:
+        name, examples = sheet.header[column], list(dict.fromkeys(sheet.values(column)))[:3]
+        description = f"{name} ({', '.join(example[:40] for example in examples)})"
+        readings.append((description, choices.flags(**{f"{role}_column": sheet.setting(column)})))
+    if is_optional:
+        readings.append(("None", choices.flags(**{f"{role}_column": ""})))
+    problem = f"Several columns of {sheet.path} could hold the {role}s."
+    if role == "label" and all(
+        set(map(plain_number, sheet.values(column))) <= {"0", "1"} for column in columns
+    ):
+        problem += " A 0/1 column for each class is not read: put the names in one column."
+    raise choices.choose(f"{problem} Choose one.", readings)
+
+
+def _file_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
+    """Those that name the most images. Labels and counters may be numbers as files are."""
+    sample = [cells for _, cells in sheet.rows[:: len(sheet.rows) // _SAMPLE + 1]]
+    images = {
+        at: tuple(
+            next(iter(index.candidates(cells[at], sheet.path)), "") if cells[at] else ""
+            for cells in sample
+        )
+        for at in columns
+        if _role(sheet.header[at]) in (None, "file")
+    }
+    counts = {at: len(set(found) - {""}) for at, found in images.items()}
+    found = [at for at, count in counts.items() if 2 * count > max(counts.values())]
+    spelled = [at for at in found if not plain_number(sheet.values(at)[0]).isdecimal()]
+    found = spelled or sheet.with_role("file", found) or found
+    return list({images[at]: at for at in reversed(found)}.values())[::-1]  # one of each kind
+
+
+def _split_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
+    def holds_splits(column: int) -> bool:
+        values = sheet.values(column)
+        splits = {value: listing.split_of(value) for value in set(values) if len(value) < 12}
+        return 2 * sum(bool(splits.get(value)) for value in values) > len(values)
+
+    others = [at for at in columns if not _role(sheet.header[at])]
+    # A single column that is left holds the labels, even if those are "train" and "bus".
+    is_needed = len(columns) == 1 and not sheet.with_role("label", list(range(len(sheet.header))))
+    return sheet.with_role("split", columns) or [
+        at for at in others if not is_needed and holds_splits(at)
+    ]
+
+
+def _group_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
+    return sheet.with_role("group", columns)
+
+
+def _label_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
+    def repeats(column: int) -> bool:
+        values = sheet.values(column)
+        return len(set(values)) < len(values) or len(values) < _FEW_LINES
+
+    others = [at for at in columns if not _role(sheet.header[at]) and repeats(at)]
+    return sheet.with_role("label", columns) or others
+
+
+_FINDERS = {
+    "file": _file_columns,
+    "split": _split_columns,
+    "group": _group_columns,
+    "label": _label_columns,
+}
