@@ -47,10 +47,12 @@ class Manifest:
     samples: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, SAMPLE))
 
     def digest(self, split: str) -> str:
-        """A hash that is equal for two runs if that split has the same images, in any order."""
+        """A hash that is equal for two runs if that split has the same images and labels."""
         records = self.records[self.records["location"] != MISSING]
-        contents = records["content"][records["split"] == SPLITS.index(split)]
-        return hashlib.sha256(np.sort(contents).tobytes()).hexdigest()[:16]
+        records = records[records["split"] == SPLITS.index(split)]
+        records = records[np.lexsort((records["label"], records["content"]))]
+        content = records["content"].tobytes() + records["label"].tobytes()
+        return hashlib.sha256(content).hexdigest()[:16]
 
     def to_bytes(self) -> bytes:
         """The manifest as an .npz file."""

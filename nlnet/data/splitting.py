@@ -1,5 +1,6 @@
 """Splits a table for a new run, and records that split in a manifest."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
@@ -33,11 +34,14 @@ def is_held_out(key: str, fraction: float) -> bool:
     return hash_name(key) < fraction * 2**64
 
 
-def split_by_hash(table: Table, val_fraction: float, channels: int | None) -> Assignment:
+def split_by_hash(table: Table, val_fraction: float, channels: int | None, stratify: bool = False) -> Assignment:
     """Keeps the data's own splits, and holds out `val_fraction` if it has none for validation."""
     splits, labels = table.locations.copy(), table.labels()
     unsplit = np.flatnonzero(splits == UNSPLIT)
-    held_out = [is_held_out(table.hash_key(table.rows[row]), val_fraction) for row in unsplit]
+    keys = [table.hash_key(table.rows[row]) for row in unsplit.tolist()]
+    held_out = np.array([is_held_out(key, val_fraction) for key in keys], bool)
+    if stratify and val_fraction > 0:
+        held_out = _stratified(keys, labels[unsplit].tolist(), held_out)
     splits[unsplit] = np.where(held_out, VAL, TRAIN)
     splits[labels == UNKNOWN_CLASS] = LEFT_OUT
     used = np.flatnonzero(splits != LEFT_OUT)
@@ -53,6 +57,41 @@ def split_by_hash(table: Table, val_fraction: float, channels: int | None) -> As
     unknown = len(splits) - len(used)
     changes = [f"{unknown:,} left out as the run lacks their class"] if unknown else []
     return Assignment(rows, labels, count, make_manifest, changes)
+
+
+def _stratified(keys: list[str], labels: list[int], held_out: np.ndarray) -> np.ndarray:
+    """Moves one example or group of each class that the hash left on one side only.
+
+    It takes the one that supplies the most missing classes, then the one whose hash is nearest to
+    the other side, and never one that is the last of another class on its own side.
+    """
+    side = dict(zip(keys, held_out.tolist(), strict=True))
+    pairs = set(zip(labels, keys, strict=True))
+    counts = collections.Counter((label, side[key]) for label, key in pairs)
+    lacking = {label for label, at in counts if counts[label, at] > 1 and not counts[label, not at]}
+    if not lacking:
+        return held_out
+    members, classes = collections.defaultdict(list), collections.defaultdict(list)
+    for label, key in pairs:
+        members[label].append(key)
+        classes[key].append(label)
+
+    def gain(key: str) -> int:
+        """How many more classes are on both sides once this key has moved."""
+        here, there = ([counts[label, at] for label in classes[key]] for at in (side[key], not side[key]))
+        return sum((a > 1) - (b > 0) for a, b in zip(here, there, strict=True))
+
+    def is_needed(key: str) -> bool:
+        return any(counts[c, side[key]] == 1 < len(members[c]) for c in classes[key])
+
+    for label in sorted(lacking):
+        movable = [key for key in members[label] if not is_needed(key)]
+        if movable and not (counts[label, False] and counts[label, True]):
+            key = max(movable, key=lambda key: (gain(key), hash_name(key) * (2 * side[key] - 1)))
+            counts.subtract((each, side[key]) for each in classes[key])
+            side[key] = not side[key]
+            counts.update((each, side[key]) for each in classes[key])
+    return np.array([side[key] for key in keys], bool)
 
 
 def rows_by_split(rows: np.ndarray, splits: np.ndarray) -> dict[str, np.ndarray]:

@@ -3,12 +3,14 @@
 Paths are plain strings, which are ten times faster than Path objects for a million files.
 """
 
+import functools
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nlnet.data.decoding.images import Location, is_image
+from nlnet.data.decoding.images import Location, is_image, open_file
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
 
@@ -17,7 +19,15 @@ _IMAGE_SUFFIXES = frozenset(
     "avif bmp gif heic heif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp".split()  # noqa: SIM905
 )
 # Either not images, or copies of the image beside them: overviews, thumbnails and backups.
-_SIDECAR_SUFFIXES = frozenset("bak csv db json md msk ovr tfw thm txt xml xmp".split())  # noqa: SIM905
+_SIDECAR_SUFFIXES = frozenset(
+    "7z bak csv db gz json md msk npz ovr rar tar tfw tgz thm txt xml xmp yaml yml zip".split()  # noqa: SIM905
+)
+_VOLUME_SUFFIXES = (".nii", ".nii.gz")
+# Images that no decoder here reads. They are listed so that they cannot vanish.
+_OTHER_SUFFIXES = tuple(
+    f".{suffix}" for suffix in "cr3 czi dcm dicom exr ima jxl mha mhd nd2 npy nrrd raf svg".split()  # noqa: SIM905
+)
+_MASK_WORD = re.compile(r"masks?|labels?|ann(ot(ations?)?)?|gt|seg(mentations?)?|truth")
 _CLUTTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 _SPLIT_OF_FOLDER = {
     "train": "train",
@@ -37,6 +47,33 @@ def list_images(folder: Location, deep: bool = True) -> list[str]:
     return sorted(_images(existing_folder(folder), deep))
 
 
+def list_names(root: str) -> list[str]:
+    """The sorted paths, relative to `root`, of all images and volumes, readable or not."""
+    start = len(os.path.join(root, ""))
+    # Each folder at the top is walked on its own, since splits may link to the same files.
+    walks = [_files(root, False), *(_files(at, True) for at in list_folders(root).values())]
+    return sorted(
+        path[start:]
+        for name, path in itertools.chain(*walks)
+        if not is_picture(name) or _holds_image(name, path) or _is_bare_dicom(name, path)
+    )
+
+
+def is_picture(name: str) -> bool:
+    """Whether a file of `list_names` is neither a volume nor of a format that cannot be read."""
+    return not name.lower().endswith(_VOLUME_SUFFIXES + _OTHER_SUFFIXES)
+
+
+def is_decodable(name: str) -> bool:
+    return not name.lower().endswith(_OTHER_SUFFIXES)
+
+
+def split_suffix(path: str) -> tuple[str, str]:
+    """Like os.path.splitext, but .nii.gz is one suffix."""
+    stem = os.path.splitext(path.removesuffix(".gz"))[0]
+    return stem, path[len(stem) :]
+
+
 def list_files(folder: str, suffixes: tuple[str, ...], deep: bool = False) -> list[str]:
     """The files with these lower-case suffixes directly inside or, with `deep`, at any depth."""
     return sorted(path for name, path in _files(folder, deep) if name.lower().endswith(suffixes))
@@ -47,8 +84,25 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
+def names_masks(name: str) -> bool:
+    """Whether a name has a word such as "mask" or "labels"."""
+    return any(map(_MASK_WORD.fullmatch, words(name)))
+
+
+def plain_split(name: str) -> str | None:
+    """The split of a folder that is called just "train", "Valid" or the like."""
+    return _SPLIT_OF_FOLDER.get(name.lower())
+
+
+def has_val(folder: str) -> bool:
+    return "val" in map(plain_split, list_folders(folder))
+
+
+@functools.lru_cache(4096)
 def split_of(name: str) -> str | None:
     """The split that a name such as "Valid", "seg_train" or "val2017" stands for, if any."""
+    if name in ("imagesTr", "imagesTs"):  # as nnU-Net names them
+        return "train" if name.endswith("r") else "test"
     found = {_SPLIT_OF_WORD[word] for word in words(name) if word in _SPLIT_OF_WORD}
     return found.pop() if len(found) == 1 else None
 
@@ -56,6 +110,19 @@ def split_of(name: str) -> str | None:
 def split_of_path(relative: str) -> str | None:
     """The split that the last such folder in a file's path stands for, if any."""
     return next(filter(None, map(split_of, reversed(relative.split("/")[:-1]))), None)
+
+
+def splits_of(names: Sequence[str]) -> list[str]:
+    """Each file's split, by its folders. All files train if those name only one split.
+
+    A name such as "test_tube" counts only if every file is in a split's folder.
+    """
+    splits = [split_of_path(name) for name in names]
+    if not all(splits):
+        folders = (reversed(name.split("/")[:-1]) for name in names)
+        splits = [next(filter(None, map(plain_split, each)), None) for each in folders]
+    is_one = len(set(splits)) == 1
+    return ["train" if is_one else split or "train" for split in splits]
 
 
 def any_image(folder: str, deep: bool = True) -> str | None:
@@ -106,10 +173,20 @@ def is_clutter(name: str) -> bool:
 
 
 def _images(folder: str, deep: bool = True) -> Iterator[str]:
-    for name, path in _files(folder, deep):
-        suffix = name.rpartition(".")[2].lower()
-        if suffix in _IMAGE_SUFFIXES or (suffix not in _SIDECAR_SUFFIXES and is_image(path)):
-            yield path
+    return (path for name, path in _files(folder, deep) if _holds_image(name, path))
+
+
+def _holds_image(name: str, path: str) -> bool:
+    suffix = name.rpartition(".")[2].lower()
+    return suffix in _IMAGE_SUFFIXES or (suffix not in _SIDECAR_SUFFIXES and is_image(path))
+
+
+def _is_bare_dicom(name: str, path: str) -> bool:
+    """Scanners write DICOM files without a suffix. They are listed for the decoder to refuse."""
+    if os.path.splitext(name)[1][1:].isalpha() or not (is_remote(path) or os.path.isfile(path)):
+        return False
+    with open_file(path) as file:
+        return file.read(132)[128:] == b"DICM"
 
 
 def _files(folder: str, deep: bool) -> Iterator[tuple[str, str]]:

@@ -3,16 +3,18 @@
 import collections
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from nlnet.data.decoding.images import open_file
 from nlnet.data.fingerprints import normalize_name
-from nlnet.data.readers.listing import existing_folder, list_folders, list_images
+from nlnet.data.readers.listing import existing_folder, list_folders, list_images, plain_split, split_suffix, splits_of
 from nlnet.data.tables.base import Faults, Row
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
 
 _MASK_ENDING = re.compile(r"[_. -](mask|seg|segmentation|label|labels|gt|l)$", re.IGNORECASE)
+_MASK_WORDS = ("mask", "seg", "segmentation", "label", "labels", "gt")
+_FIRST_CHANNEL = "_0000"  # nnU-Net adds it to an image's name
 _SEARCH_DEPTH = 3
 
 
@@ -30,8 +32,11 @@ def pair_by_name(
 ) -> list[Row]:
     """Pairs (name, path) entries. A mask's name may end in a word such as `_mask`."""
     found: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
+    masks = list(masks)
+    mask_names = {name for name, _ in masks}
     for name, path in images:
-        found[name][0].append(path)
+        case = name.removesuffix(_FIRST_CHANNEL)
+        found[case if case in mask_names and name not in mask_names else name][0].append(path)
     image_names = set(found)
     for name, path in masks:
         found[name if name in image_names else _MASK_ENDING.sub("", name)][1].append(path)
@@ -46,22 +51,54 @@ def pair_by_name(
         # A run that resumes can tell a converted copy of an image from its original.
         elif len(mask_paths) > 1 or (len(image_paths) > 1 and not faults.resuming):
             files = ", ".join(image_paths + mask_paths)
-            faults.add(f"More than one image or mask is named {name}: {files}. Keep one pair.")
+            faults.add_unpaired(f"More than one image or mask is named {name}: {files}. Keep one pair.")
         else:
             rows += [Row(path, mask_paths[0], name, split_suffix(path)[1]) for path in image_paths]
     return rows
+
+
+def pair_with_splits(
+    root: str, images: Sequence[tuple[str, str]], masks: Sequence[tuple[str, str]], faults: Faults
+) -> dict[str, list[Row]]:
+    """Pairs (key, path relative to `root`) entries, and takes the splits from the paths."""
+    split_of_file = {}
+    for side in (images, masks):
+        names = [name for _, name in side]
+        paths = (os.path.join(root, name) for name in names)
+        split_of_file |= dict(zip(paths, splits_of(names), strict=True))
+    keyed = [[(_plain_key(key), os.path.join(root, name)) for key, name in side] for side in (images, masks)]
+    tests = [each for each in keyed[0] if split_of_file[each[1]] == "test"]
+    if tests and not pair_by_name(tests, keyed[1], root, Faults()):
+        faults.add_unused((path for _, path in tests), "test images without masks")
+        keyed[0] = [each for each in keyed[0] if split_of_file[each[1]] != "test"]
+    splits: dict[str, list[Row]] = {"train": []}
+    for row in pair_by_name(keyed[0], keyed[1], root, faults):
+        split = split_of_file[row.image]
+        split = split_of_file[row.target] if split == "train" else split
+        *folders, stem = row.name.split("/")
+        name = "/".join([*(each for each in folders if not plain_split(each)), stem])
+        splits.setdefault(split, []).append(row._replace(name=name))
+    return splits
+
+
+def _plain_key(key: str) -> str:
+    """Makes "valid/x" and "val/x" equal."""
+    *folders, stem = key.split("/")
+    return "/".join([*(plain_split(each) or each for each in folders), stem])
+
+
+def masks_beside_images(names: Sequence[str], words: Iterable[str] = _MASK_WORDS) -> set[str]:
+    """The files that are named as another one plus `_mask`, `_mask_1` or the like."""
+    ending = re.compile(rf"[_. -]({'|'.join(words)})([_. -]?[0-9]+)?(?=\.[^/]*$)", re.IGNORECASE)
+    found = {name: name[: match.start()] for name in names if (match := ending.search(name))}
+    stems = {normalize_name(split_suffix(name)[0]) for name in names} if found else set()
+    return {name for name, stem in found.items() if normalize_name(stem) in stems}
 
 
 def with_names(folder: str, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each path with its name: the part after `folder`, without the suffix."""
     start = len(os.path.join(folder, ""))
     return ((normalize_name(split_suffix(path[start:])[0]), path) for path in paths)
-
-
-def split_suffix(path: str) -> tuple[str, str]:
-    """Like os.path.splitext, but .nii.gz is one suffix."""
-    stem = os.path.splitext(path.removesuffix(".gz"))[0]
-    return stem, path[len(stem) :]
 
 
 def subfolder(folder: str, *names: str) -> str:

@@ -122,6 +122,7 @@ class MaskOptions:
 class Layout:
     """The config's fields of these names, which say where things are under data.path."""
 
+    layout: str | None = None
     images: str = ""
     masks: str = ""
     labels: str = ""
