@@ -1,8 +1,9 @@
 """The `check` command."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ import numpy as np
 
 from nlnet import data
 from nlnet.checking import contact_sheet
-from nlnet.checking.report import printable, report_lines
+from nlnet.checking.report import class_warnings, printable, report_lines
 from nlnet.checking.stats import ExampleStats, SplitStats, find_duplicates, measure, read_all
 from nlnet.config import Config, override
+from nlnet.data.decoding.inspection import complaints, inspect_all
 from nlnet.data.factory import uses_tfds
 from nlnet.data.loaders import create_loaders
 from nlnet.data.source import Examples
@@ -28,6 +30,9 @@ REPORT, SHEET = "check-report.txt", "check-examples.png"
 class _Findings:
     class_names: tuple[str, ...]
     stats: dict[str, SplitStats] = dataclasses.field(default_factory=dict)
+    summary: str = ""
+    unused: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)
     train: data.Split | None = None  # the training examples that can be read
 
 
@@ -52,12 +57,15 @@ def check_data(config: Config, out: str | os.PathLike[str]) -> None:
     findings = (_read_records if uses_tfds(config) else _read_examples)(config, faults)
     faults = list(dict.fromkeys([*faults, *find_duplicates(findings.stats)]))
 
-    counts = "\n".join(report_lines(findings.stats, findings.class_names))
+    warnings = [*class_warnings(findings.stats, findings.class_names), *findings.warnings]
+    lines = [*report_lines(findings.stats, findings.class_names), findings.summary]
+    counts = "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
+    unused = "".join(f"Unused ({reason}): {path}\n" for path, reason in findings.unused.items())
     heading = f"{len(faults):,} fault{'s' * (len(faults) != 1)}"
     summary = "\n  ".join([f"{heading}:", *faults]) if faults else "No faults."
     print(printable(counts))
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / REPORT).write_text(f"{counts}\n{summary}\n", "utf-8", "backslashreplace")
+    (folder / REPORT).write_text(f"{counts}\n{summary}\n{unused}", "utf-8", "backslashreplace")
     (folder / SHEET).unlink(missing_ok=True)  # An earlier check's would pass for this one's.
     if findings.train:
         contact_sheet.draw(findings.train, config, findings.class_names).save(folder / SHEET)
@@ -81,10 +89,12 @@ def _out_folder(out: str | os.PathLike[str], data_path: str) -> Path:
 
 def _read_examples(config: Config, faults: list[str]) -> _Findings:
     catalog = data.read_catalog(config, Faults(messages=faults))
-    findings, classes = _Findings(catalog.class_names), len(catalog.class_names)
+    findings = _Findings(catalog.class_names, summary=catalog.summary, unused=catalog.unused)
+    classes = len(catalog.class_names)
     for split, examples in catalog.splits.items():
         stats = findings.stats[split] = SplitStats(len(examples), classes, examples.file)
         _count(split, read_all(examples, classes), stats, faults)
+        findings.warnings += _complaints(examples, stats)
         if stats.readable.all():
             try:
                 examples.check()  # for faults of the split as a whole
@@ -96,10 +106,23 @@ def _read_examples(config: Config, faults: list[str]) -> _Findings:
     return findings
 
 
+def _complaints(examples: Examples, stats: SplitStats) -> list[str]:
+    """What the decoder says of files that it still decodes, which may show as stripes."""
+
+    def complain(file: str) -> list[str]:
+        with contextlib.suppress(UserError):  # Arrays and generated examples are no files.
+            return [f"{file} decodes, but may be damaged: {each}" for each in complaints(file)]
+        return []
+
+    files = list(dict.fromkeys(map(examples.file, np.flatnonzero(stats.readable).tolist())))
+    return [warning for each in inspect_all(files, complain) for warning in each]
+
+
 def _read_records(config: Config, faults: list[str]) -> _Findings:
     """TFDS records can only be read in order, preprocessed, and up to the first bad one."""
     source = data.open_source(config)
-    findings, classes = _Findings(source.class_names), len(source.class_names)
+    findings = _Findings(source.class_names, summary=source.summary)
+    classes = len(source.class_names)
     for name, split in source.splits.items():
         stats = SplitStats(len(split), classes, f"{name} example {{}}".format)
         findings.stats[name] = stats

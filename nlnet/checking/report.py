@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from nlnet.checking.stats import SplitStats
 
 _BAR_WIDTH = 30
+_FEW_EXAMPLES = 5
 
 
 def report_lines(splits: Mapping[str, SplitStats], class_names: Sequence[str]) -> Iterator[str]:
@@ -12,12 +13,25 @@ def report_lines(splits: Mapping[str, SplitStats], class_names: Sequence[str]) -
         yield f"{split}: {stats.readable.sum():,} examples"
         yield from _histogram(stats, class_names)
         yield ""
+
+
+def class_warnings(splits: Mapping[str, SplitStats], class_names: Sequence[str]) -> Iterator[str]:
+    """Names the classes that have too few examples to be learnt or scored."""
+
+    def with_fewer(split: str, low: int, high: int) -> str:
+        counts = zip(class_names, splits[split].examples, strict=True) if split in splits else ()
+        return ", ".join(
+            f"{name} ({count})" if count else name for name, count in counts if low <= count < high
+        )
+
     if "val" not in splits:
         yield "The validation split is empty, so a run cannot evaluate."
-    if "train" in splits:
-        counts = zip(class_names, splits["train"].examples, strict=True)
-        if unseen := [name for name, count in counts if not count]:
-            yield f"No training example shows the classes {', '.join(unseen)}."
+    if unseen := with_fewer("train", 0, 1):
+        yield f"No training example shows the classes {unseen}."
+    if rare := with_fewer("train", 1, _FEW_EXAMPLES):
+        yield f"These classes have too few training examples to be learnt well: {rare}."
+    if unscored := with_fewer("val", 0, 1):
+        yield f"No validation example shows the classes {unscored}, so they are not scored."
 
 
 def printable(text: str) -> str:

@@ -1,5 +1,6 @@
 """Reads every example once: counts its labels, and finds unreadable files and duplicates."""
 
+import collections
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.pool import ThreadPool
@@ -86,6 +87,7 @@ def find_duplicates(stats: Mapping[str, SplitStats]) -> Iterator[str]:
         everything["image"][order], return_index=True, return_counts=True
     )
     repeated = (counts > 1) & (values != np.void(_NO_DIGEST))
+    shared: collections.Counter[tuple[str, ...]] = collections.Counter()
     for first, count in zip(firsts[repeated], counts[repeated], strict=True):
         copies = order[first : first + count]
         owners = np.searchsorted(starts, copies, side="right") - 1
@@ -98,7 +100,16 @@ def find_duplicates(stats: Mapping[str, SplitStats]) -> Iterator[str]:
                 stats[splits[owner]].file(copy - starts[owner])
                 for owner, copy in zip(owners, copies, strict=True)
             )
-            yield f"The same picture {', and '.join(causes)}: {', '.join(files)}"
+            shared[", and ".join(causes), *files] += 1
+    # Different scans can have a few equal slices, such as those that show only the scanner.
+    parts = collections.Counter(
+        each.file(index)
+        for each in (stats.values() if shared else ())
+        for index in np.flatnonzero(each.digests["image"] != np.void(_NO_DIGEST)).tolist()
+    )
+    for (cause, *names), count in shared.items():
+        if 2 * count > min(parts[name] for name in names):
+            yield f"The same picture {cause}: {', '.join(names)}"
 
 
 def _digest(array: np.ndarray) -> bytes:

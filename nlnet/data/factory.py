@@ -2,39 +2,38 @@
 
 import dataclasses
 import functools
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nlnet.config import Config, task_info
+from nlnet.config import Config, image_size, task_info
 from nlnet.data import resuming, splitting, tfds_manifest
 from nlnet.data.decoding import masks
 from nlnet.data.loaders import create_loaders
 from nlnet.data.manifest import Manifest
 from nlnet.data.readers import (
-    arrays,
     carla,
     covid_ct,
+    detection,
     folders,
     generated,
     inria,
     landcoverai,
+    listing,
     mask_folders,
     voc,
 )
 from nlnet.data.source import Catalog, Source, Split
-from nlnet.data.tables.base import Faults, Layout, MaskOptions, Reader, ReadOptions, Table
+from nlnet.data.tables.base import Faults, Layout, MaskOptions, ReadOptions, Table
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path
 from nlnet.support.extras import is_installed
 
-# With data.source="auto", the first reader for the kind of target that accepts the path is used.
-_AUTO_READERS = {
-    "label": (arrays.READER, folders.READER),
-    "mask": (arrays.READER, mask_folders.READER),
-}
+logger = logging.getLogger(__name__)
+
 _NAMED_READERS = {
     "voc": voc.READER,
     "carla": carla.READER,
@@ -66,7 +65,7 @@ def open_source(
         class_names: An existing run's classes. Ids follow them, whatever the data now holds.
         channels: An existing run's channel count, if it has no manifest.
         training: False if the source is only scored. Training files are then not read where that
-            can be avoided, so `Source.manifest` must not be stored.
+            can be avoided, so the "train" split may be absent and the manifest must not be stored.
 
     Returns:
         The splits, with the manifest to store and a line that says what has changed.
@@ -85,8 +84,12 @@ def open_source(
     faults = Faults(resuming=bool(names))
     table = _read_table(config, _options(config, class_names=names, faults=faults))
     assignment = _assign(table, config, faults, manifest, channels, training)
-    examples = table.examples(assignment.rows, assignment.labels, assignment.channels)
+    rows = {split: each for split, each in assignment.rows.items() if training or split != "train"}
+    examples = table.examples(rows, assignment.labels, assignment.channels)
     faults.raise_any()
+    if not (training or manifest):  # Their number is all that tells whether the data has changed.
+        rows = {"train": assignment.rows["train"]}
+        examples |= table.examples(rows, assignment.labels, assignment.channels)
     return Source(
         table.class_names,
         assignment.channels,
@@ -94,26 +97,52 @@ def open_source(
         _one_line(assignment.changes + faults.describe_skipped()),
         assignment.make_manifest,
         table.settings,
-        faults.unused,
+        _unused(config.data.path, table, assignment, faults) if training else {},
     )
 
 
 def open_evaluation(
     config: Config, path: str, class_names: tuple[str, ...], channels: int
 ) -> Split:
-    """All of an unsplit folder or .npz file, with ids that follow a run's classes."""
+    """All of a folder or file, in the run's layout or a plain one, with the run's class ids."""
     path = os.fspath(path)
-    options = _options(config, class_names=tuple(class_names), unsplit=True)
-    reader = _auto_reader(config, path)
-    if reader is mask_folders.READER and not mask_folders.has_image_folder(path):
-        reader = _NAMED_READERS.get(config.data.source, reader)  # more data in the run's layout
-    table = reader.read(path, options)
+    options = _options(config, root=path, class_names=tuple(class_names), unsplit=True)
+    table, faults = _read_other_data(config, options)
     rows = {"val": np.arange(len(table.rows))} if table.rows else {}
     examples = table.examples(rows, table.labels(), channels)
-    options.faults.raise_any()
+    faults.raise_any()
     if not examples:
         raise UserError(f"There are no labelled images in {path}.")
+    if unused := _unused(path, table, None, faults):
+        logger.warning("%s", Catalog((), channels, examples, unused=unused).summary)
     return create_loaders(examples, config, channels)["val"]
+
+
+def _read_other_data(config: Config, options: ReadOptions) -> tuple[Table, Faults]:
+    """Tries the run's own layout first, and then any that needs no setting."""
+    path, own = options.root, options.layout
+    plain = dataclasses.replace(own, layout=None, images="", masks="", labels="")
+    _check_path(config, path)
+    attempts = [(detection.read, plain)]
+    if listing.is_folder(path):
+        if (named := _NAMED_READERS.get(config.data.source)) and not mask_folders.has_image_folder(
+            path
+        ):
+            attempts.insert(0, (named.read, plain))
+        elif own.images or own.masks or own.layout not in (None, "folders") or own.labels:
+            attempts.insert(0, (detection.read, own))
+    errors = []
+    for read, layout in attempts:
+        faults = Faults()
+        try:
+            table = read(path, dataclasses.replace(options, layout=layout, faults=faults))
+            faults.raise_any()
+            return table, faults
+        except UserError as error:
+            errors.append(str(error))
+    if len(errors) > 1:
+        errors = [f"In the run's layout: {errors[0]}", f"In any other: {errors[1]}"]
+    raise UserError("\n".join(errors))
 
 
 def read_catalog(config: Config, faults: Faults | None = None) -> Catalog:
@@ -136,15 +165,14 @@ def read_catalog(config: Config, faults: Faults | None = None) -> Catalog:
         raise UserError("This takes folders or an .npz file as data.path, and no TFDS data set.")
     if data.source in generated.GENERATED:
         _refuse_folder_settings(config, "a generated set")
-        return generated.read(data.source, data.examples, data.image_size, options)
+        return generated.read(data.source, data.examples, image_size(config), options)
     table = _read_table(config, options)
     assignment = _assign(table, config, options.faults)
     examples = table.examples(assignment.rows, assignment.labels, assignment.channels)
     if not faults:
         options.faults.raise_any()
-    return Catalog(
-        table.class_names, assignment.channels, examples, table.settings, options.faults.unused
-    )
+    unused = _unused(data.path, table, assignment, options.faults)
+    return Catalog(table.class_names, assignment.channels, examples, table.settings, unused)
 
 
 def describe(config: Config) -> tuple[int | None, int]:
@@ -228,19 +256,55 @@ def _read_table(config: Config, options: ReadOptions) -> Table:
     data = config.data
     if not data.path:
         raise UserError("Say where the data is, with --config.data.path=FOLDER.")
-    reader = _NAMED_READERS.get(data.source) or _auto_reader(config, data.path)
+    options = dataclasses.replace(options, root=data.path)
+    if not (reader := _NAMED_READERS.get(data.source)):
+        _check_path(config, data.path)
+        return detection.read(data.path, options)
     if reader.tile_size not in (None, data.get("tile_size")):
         raise UserError(f"The source {data.source} needs data.tile_size={reader.tile_size}.")
+    if options.layout.images or options.layout.masks or options.layout.labels:
+        raise UserError(
+            f"The source {data.source} has its own layout. To use data.images, data.masks or "
+            "data.labels, add --config.data.source=auto."
+        )
     return reader.read(data.path, options)
 
 
-def _auto_reader(config: Config, path: str) -> Reader:
+def _check_path(config: Config, path: str) -> None:
     if not as_path(path).exists():
         raise UserError(f"There is no folder or file {path}. Check the path.")
-    reader = next(each for each in _AUTO_READERS[task_info(config).target] if each.accepts(path))
-    if reader is arrays.READER:
+    if path.lower().endswith(".npz"):
         _refuse_folder_settings(config, "arrays")
-    return reader
+
+
+def _unused(
+    root: str, table: Table, assignment: splitting.Assignment | None, faults: Faults
+) -> dict[str, str]:
+    """Every image under `root` that is in no split, with the reason."""
+    if not listing.is_folder(root):
+        return faults.unused
+    named = set(table.files())
+    paths = (os.path.join(root, name) for name in listing.list_names(root))
+    unused = {
+        path: faults.unused.get(path) or _reason(path[len(root) :])
+        for path in paths
+        if path not in named
+    }
+    if assignment:
+        left_out = np.ones(len(table.rows), bool)
+        for rows in assignment.rows.values():
+            left_out[rows] = False
+        images = (table.rows[row].image for row in np.flatnonzero(left_out))
+        unused |= dict.fromkeys(images, "left out by the run")
+    return unused
+
+
+def _reason(name: str) -> str:
+    return (
+        "test images without labels"
+        if listing.split_of_path(name) == "test"
+        else "outside the layout"
+    )
 
 
 def _refuse_folder_settings(config: Config, source: str) -> None:
@@ -265,7 +329,9 @@ def _assign(
             faults.raise_any()
             details = "".join(f"; {phrase}" for phrase in faults.describe_skipped())
             raise UserError(f"{path} {error}{details}. {_OTHER_DATA}") from None
-    assignment = splitting.split_by_hash(table, config.data.val_fraction, channels)
+    # A run without a manifest has to keep the split that the hash alone gave it.
+    stratify = config.data.stratify is not False and not faults.resuming
+    assignment = splitting.split_by_hash(table, config.data.val_fraction, channels, stratify)
     if "train" in assignment.rows or faults.messages:
         return assignment
     if faults.resuming:

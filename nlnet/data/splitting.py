@@ -34,7 +34,9 @@ def is_held_out(key: str, fraction: float) -> bool:
     return hash_name(key) < fraction * 2**64
 
 
-def split_by_hash(table: Table, val_fraction: float, channels: int | None, stratify: bool = False) -> Assignment:
+def split_by_hash(
+    table: Table, val_fraction: float, channels: int | None, stratify: bool = False
+) -> Assignment:
     """Keeps the data's own splits, and holds out `val_fraction` if it has none for validation."""
     splits, labels = table.locations.copy(), table.labels()
     unsplit = np.flatnonzero(splits == UNSPLIT)
@@ -78,7 +80,9 @@ def _stratified(keys: list[str], labels: list[int], held_out: np.ndarray) -> np.
 
     def gain(key: str) -> int:
         """How many more classes are on both sides once this key has moved."""
-        here, there = ([counts[label, at] for label in classes[key]] for at in (side[key], not side[key]))
+        here, there = (
+            [counts[label, at] for label in classes[key]] for at in (side[key], not side[key])
+        )
         return sum((a > 1) - (b > 0) for a, b in zip(here, there, strict=True))
 
     def is_needed(key: str) -> bool:

@@ -16,7 +16,7 @@ def read(path: str, options: ReadOptions) -> LabelTable:
     inside = patterns.relative(path, options.layout.images)
     folder = os.path.join(path, inside) if inside else path
     if options.resuming and not (options.layout.layout or inside):
-        return LabelTable(_list_again(path, options.class_names), options.class_names)
+        return LabelTable(_list_again(path, options.class_names), options.class_names, options)
     everything = listing.list_names(path)
     masks = pairing.masks_beside_images(everything, ("mask",))
     options.faults.add_unused((os.path.join(path, name) for name in masks), "masks")
@@ -68,9 +68,10 @@ def _read_pattern(
         found = classes.ids_by_name(labels, names, where, options.resuming)
         ids = dict(zip(labels, found, strict=True))
         splits[split] = [
-            _row(os.path.join(root, name), ids[label], inner) for label, name, inner in sorted(entries)
+            _row(os.path.join(root, name), ids[label], inner)
+            for label, name, inner in sorted(entries)
         ]
-    return LabelTable(splits, names)
+    return LabelTable(splits, names, options)
 
 
 def _class_depths(root: str, pattern: patterns.Pattern) -> dict[str, int]:
@@ -105,7 +106,7 @@ def _read_again(root: str, folder: str, top: Folder, options: ReadOptions) -> La
     names, usable = options.class_names, {os.path.join(root, name) for name in top.all_files()}
     splits = _list_again(folder, names)
     splits = {split: [row for row in rows if row.image in usable] for split, rows in splits.items()}
-    tables = [LabelTable(splits, names)]
+    tables = [LabelTable(splits, names, options)]
     for text in list(class_layouts.guess(top, root, names).readings)[:1]:
         tables.append(_read_pattern(root, patterns.Pattern(text, top.all_files()), options))
     return max(tables, key=lambda table: (table.labels() != UNKNOWN_CLASS).sum())

@@ -103,9 +103,11 @@ class Rectangles(_Generated):
 GENERATED = {"textures": Textures, "rectangles": Rectangles}
 
 
-def read(name: str, examples: int, size: int, options: ReadOptions) -> Catalog:
+def read(name: str, examples: int, size: tuple[int, int], options: ReadOptions) -> Catalog:
     """A generated set needs no table, since its splits cannot change."""
     kind = GENERATED[name]
     names = options.masks.class_names(kind.class_names) if options.masks else kind.class_names
     counts = {"train": examples, "val": max(examples // 4, 1)}
-    return Catalog(names, 3, {split: kind(split, count, size) for split, count in counts.items()})
+    return Catalog(
+        names, 3, {split: kind(split, count, max(size)) for split, count in counts.items()}
+    )

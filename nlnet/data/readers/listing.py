@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nlnet.data.decoding.images import Location, is_image, open_file
+from nlnet.data.decoding.images import Location, is_image
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
 
@@ -25,7 +25,8 @@ _SIDECAR_SUFFIXES = frozenset(
 _VOLUME_SUFFIXES = (".nii", ".nii.gz")
 # Images that no decoder here reads. They are listed so that they cannot vanish.
 _OTHER_SUFFIXES = tuple(
-    f".{suffix}" for suffix in "cr3 czi dcm dicom exr ima jxl mha mhd nd2 npy nrrd raf svg".split()  # noqa: SIM905
+    f".{suffix}"
+    for suffix in "cr3 czi dcm dicom exr ima jxl mha mhd nd2 npy nrrd raf svg".split()  # noqa: SIM905
 )
 _MASK_WORD = re.compile(r"masks?|labels?|ann(ot(ations?)?)?|gt|seg(mentations?)?|truth")
 _CLUTTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
@@ -55,7 +56,7 @@ def list_names(root: str) -> list[str]:
     return sorted(
         path[start:]
         for name, path in itertools.chain(*walks)
-        if not is_picture(name) or _holds_image(name, path) or _is_bare_dicom(name, path)
+        if not is_picture(name) or _holds_image(name, path)
     )
 
 
@@ -179,14 +180,6 @@ def _images(folder: str, deep: bool = True) -> Iterator[str]:
 def _holds_image(name: str, path: str) -> bool:
     suffix = name.rpartition(".")[2].lower()
     return suffix in _IMAGE_SUFFIXES or (suffix not in _SIDECAR_SUFFIXES and is_image(path))
-
-
-def _is_bare_dicom(name: str, path: str) -> bool:
-    """Scanners write DICOM files without a suffix. They are listed for the decoder to refuse."""
-    if os.path.splitext(name)[1][1:].isalpha() or not (is_remote(path) or os.path.isfile(path)):
-        return False
-    with open_file(path) as file:
-        return file.read(132)[128:] == b"DICM"
 
 
 def _files(folder: str, deep: bool) -> Iterator[tuple[str, str]]:

@@ -144,7 +144,9 @@ def _folder_pairs(top: Folder) -> Iterator[_FolderPair]:
     for folder in top.walk():
         if len(folder.folders) < 2 or folder.path.startswith(taken):
             continue
-        sides = collections.defaultdict[tuple[str, ...], tuple[list[str], list[str]]](lambda: ([], []))
+        sides = collections.defaultdict[tuple[str, ...], tuple[list[str], list[str]]](
+            lambda: ([], [])
+        )
         for name in sorted(folder.folders, key=_preference):
             words = listing.words(name)
             rest = tuple(word for word in words if word not in _IMAGE_FOLDERS + _MASK_WORDS)
@@ -169,7 +171,9 @@ def _inner_splits(pair: _FolderPair) -> list[_FolderPair]:
         [(listing.split_of(name), folder) for name, folder in side.folders.items()]
         for side in (pair.images, pair.masks)
     )
-    has_splits = all(split for split, _ in images) or any(map(listing.plain_split, pair.images.folders))
+    has_splits = all(split for split, _ in images) or any(
+        map(listing.plain_split, pair.images.folders)
+    )
     if not (has_splits and "train" in dict(images) and "train" in dict(masks)):
         return [pair]
     by_name = pair.masks.folders
@@ -178,7 +182,9 @@ def _inner_splits(pair: _FolderPair) -> list[_FolderPair]:
         for name, (split, folder) in zip(pair.images.folders, images, strict=True)
     ]
     # Masks without images are a fault, and images without masks only in a split that needs them.
-    inner += [_FolderPair(s, Folder(), at) for s, at in masks if s == "val" and s not in dict(images)]
+    inner += [
+        _FolderPair(s, Folder(), at) for s, at in masks if s == "val" and s not in dict(images)
+    ]
     return [each for each in inner if each.masks or each.split in ("train", "val")]
 
 

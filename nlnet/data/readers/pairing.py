@@ -7,7 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nlnet.data.decoding.images import open_file
 from nlnet.data.fingerprints import normalize_name
-from nlnet.data.readers.listing import existing_folder, list_folders, list_images, plain_split, split_suffix, splits_of
+from nlnet.data.readers.listing import (
+    existing_folder,
+    list_folders,
+    list_images,
+    plain_split,
+    split_suffix,
+    splits_of,
+)
 from nlnet.data.tables.base import Faults, Row
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
@@ -51,7 +58,9 @@ def pair_by_name(
         # A run that resumes can tell a converted copy of an image from its original.
         elif len(mask_paths) > 1 or (len(image_paths) > 1 and not faults.resuming):
             files = ", ".join(image_paths + mask_paths)
-            faults.add_unpaired(f"More than one image or mask is named {name}: {files}. Keep one pair.")
+            faults.add_unpaired(
+                f"More than one image or mask is named {name}: {files}. Keep one pair."
+            )
         else:
             rows += [Row(path, mask_paths[0], name, split_suffix(path)[1]) for path in image_paths]
     return rows
@@ -66,7 +75,10 @@ def pair_with_splits(
         names = [name for _, name in side]
         paths = (os.path.join(root, name) for name in names)
         split_of_file |= dict(zip(paths, splits_of(names), strict=True))
-    keyed = [[(_plain_key(key), os.path.join(root, name)) for key, name in side] for side in (images, masks)]
+    keyed = [
+        [(_plain_key(key), os.path.join(root, name)) for key, name in side]
+        for side in (images, masks)
+    ]
     tests = [each for each in keyed[0] if split_of_file[each[1]] == "test"]
     if tests and not pair_by_name(tests, keyed[1], root, Faults()):
         faults.add_unused((path for _, path in tests), "test images without masks")

@@ -69,7 +69,9 @@ def match(root: str, text: str, names: Sequence[str], field: str = "images") -> 
 def find(root: str, text: str) -> list[str]:
     """The paths of the images that data.images selects: all of them if it is empty."""
     names = [name for name in listing.list_names(root) if listing.is_picture(name)]
-    return [os.path.join(root, name) for name in (match(root, text, names).matches if text else names)]
+    return [
+        os.path.join(root, name) for name in (match(root, text, names).matches if text else names)
+    ]
 
 
 def relative(root: str, text: str) -> str:
@@ -120,7 +122,9 @@ def _wildcard_regex(wildcard: str) -> str:
         return "|".join(
             f"{re.escape(each)}|{_translate(_tokenize(each, ()), '(?:{})')}" for each in options
         )
-    return _REGEX.get(wildcard) or "(?!/)" + fnmatch.translate(wildcard).removesuffix(r"\Z").removesuffix(r"\z")
+    return _REGEX.get(wildcard) or "(?!/)" + fnmatch.translate(wildcard).removesuffix(
+        r"\Z"
+    ).removesuffix(r"\z")
 
 
 def _folder_key(wildcard: str, text: str) -> str:

@@ -5,8 +5,8 @@ import os
 from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers import listing, pairing, patterns
 from nlnet.data.readers.choices import choose, flags
-from nlnet.data.readers.tree import Folder
 from nlnet.data.readers.listing import list_images
+from nlnet.data.readers.tree import Folder
 from nlnet.data.tables.base import Faults, Reader, ReadOptions, Row
 from nlnet.data.tables.masks import MaskTable
 
@@ -67,7 +67,12 @@ def _mask_folder(export: Folder) -> str | None:
 def _export_rows(root: str, export: Folder, faults: Faults) -> list[tuple[str | None, Row]]:
     folders = [export.folders[name] for name in (_FOLDERS[0], _mask_folder(export)) if name]
     images, masks = (
-        list(pairing.with_names(os.path.join(root, each.path), (os.path.join(root, name) for name in each.all_files())))
+        list(
+            pairing.with_names(
+                os.path.join(root, each.path),
+                (os.path.join(root, name) for name in each.all_files()),
+            )
+        )
         for each in folders
     )
     listed = _listed_splits(os.path.join(root, export.path, "ImageSets", "Segmentation"), faults)

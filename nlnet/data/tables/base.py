@@ -97,7 +97,11 @@ class Faults:
             self.add(message)
 
     def describe_skipped(self) -> list[str]:
-        return [f"{self.skipped:,} left out as they lack an image or mask"] if self.skipped else []
+        return (
+            [f"{self.skipped:,} left out as they lack a single image or mask"]
+            if self.skipped
+            else []
+        )
 
     def raise_any(self) -> None:
         shown = list(dict.fromkeys(self.messages))
@@ -140,6 +144,7 @@ class ReadOptions:
     class_names: tuple[str, ...] = ()  # an existing run's, which the ids must follow
     unsplit: bool = False  # This is other data to score: refuse split folders.
     faults: Faults = dataclasses.field(default_factory=Faults)
+    root: str = ""  # the path that is read
     layout: Layout = Layout()
     value_range: tuple[float, ...] | str | None = None  # data.value_range
 

@@ -1,0 +1,113 @@
+"""Chooses the reader for data.source="auto", and refuses a folder that has several readings."""
+
+import dataclasses
+import os
+import re
+
+from nlnet.data.readers import (
+    arrays,
+    coco,
+    csv_labels,
+    folders,
+    labelme,
+    listing,
+    mask_folders,
+    yolo,
+)
+from nlnet.data.readers.choices import choose, flags
+from nlnet.data.tables.base import Faults, Reader, ReadOptions, Table
+from nlnet.errors import UserError
+
+# The values of data.layout, for class labels and for masks.
+_LABEL_READERS = {"folders": folders.READER, "csv": csv_labels.READER}
+_MASK_READERS = {
+    "folders": mask_folders.READER,
+    "coco": coco.READER,
+    "yolo": yolo.READER,
+    "labelme": labelme.READER,
+}
+_LAYOUT_OF_SUFFIX = {".json": "coco", ".yaml": "yolo", ".yml": "yolo", ".csv": "csv", ".tsv": "csv"}
+_DESCRIPTIONS = {
+    "folders": "For the folders",
+    "csv": "For the CSV file",
+    "coco": "For the COCO file",
+    "yolo": "For the YOLO labels",
+    "labelme": "For the LabelMe files",
+}
+
+
+def read(path: str, options: ReadOptions) -> Table:
+    """Reads a folder or a file. The table's settings say how, so that a run keeps its reading."""
+    if not listing.is_folder(path):
+        if _suffix(path) not in _LAYOUT_OF_SUFFIX:
+            return arrays.READER.read(path, options)
+        layout = dataclasses.replace(options.layout, layout=None, labels=os.path.basename(path))
+        path = os.path.dirname(path) or os.curdir
+        options = dataclasses.replace(options, layout=layout, root=path)
+    readers = _MASK_READERS if options.masks else _LABEL_READERS
+    if not (name := _given(options)):
+        name, table = _detect(path, options, readers)
+    elif name in readers:
+        table = readers[name].read(path, options)
+    else:
+        raise UserError(
+            f"This task cannot read {name} labels. Its values of data.layout are "
+            f"{', '.join(readers)}."
+        )
+    table.settings["data.layout"] = name
+    return table
+
+
+def _given(options: ReadOptions) -> str | None:
+    layout = options.layout
+    if layout.labels and layout.masks:
+        raise UserError("Give either data.labels or data.masks.")
+    if layout.labels and not layout.layout:
+        return _LAYOUT_OF_SUFFIX.get(_suffix(layout.labels), "coco" if options.masks else "csv")
+    # Runs of format 1, which store no layout, know only folders.
+    return layout.layout or ("folders" if layout.masks or options.resuming else None)
+
+
+def _detect(path: str, options: ReadOptions, readers: dict[str, Reader]) -> tuple[str, Table]:
+    found = [name for name in readers if name != "folders" and readers[name].accepts(path)]
+    if found:
+        try:
+            table = readers["folders"].read(path, dataclasses.replace(options, faults=Faults()))
+        except UserError:
+            pass  # The annotations are all there is.
+        else:
+            covers = _masks_suffice if options.masks else _class_folders_suffice
+            found = ["folders"] if covers(path, table, options) else ["folders", *found]
+    if len(found) > 1:
+        raise choose(
+            f"{path} holds its labels in more than one way.",
+            ((_DESCRIPTIONS[name], flags(layout=name)) for name in found),
+        )
+    name = found[0] if found else "folders"
+    return name, readers[name].read(path, options)
+
+
+def _masks_suffice(path: str, table: Table, options: ReadOptions) -> bool:
+    """Whether images/ and masks/ hold every image, so that annotations are only their source."""
+    used = set(table.files())
+    names = listing.list_names(path)
+    return mask_folders.is_plain(path) and all(os.path.join(path, name) in used for name in names)
+
+
+def _class_folders_suffice(path: str, table: Table, options: ReadOptions) -> bool:
+    """Whether a CSV file beside class folders says nothing else about the classes."""
+    try:
+        listed = csv_labels.READER.read(path, dataclasses.replace(options, faults=Faults()))
+    except UserError:
+        # It has no plain column of labels. Still, part_1 and part_2 are unlikely to be classes.
+        return len({re.sub("[0-9]+", "", name) for name in table.class_names}) > 1
+    by_folder = {row.image: row.target for row in table.rows}
+    pairs = {(by_folder.get(row.image), row.target) for row in listed.rows}
+    agree = len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})
+    has_groups = any(row.group is not None for row in listed.rows)
+    has_splits = len(set(listed.locations.tolist())) > len(set(table.locations.tolist()))
+    return agree and not has_groups and not has_splits
+
+
+def _suffix(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
