@@ -219,7 +219,8 @@ def test_patterns_in_a_bucket_and_for_other_data(tmp_path, monkeypatch):
     plain = make(tmp_path / "plain", *pairs("images/@n#.png", "masks/@n#.png", "a", "b"))
     assert len(open_evaluation(run, tmp_path / "own", ("0", "1"), 3)) == 3
     assert len(open_evaluation(run, plain, ("0", "1"), 3)) == 6
-    remote = buckets.mount(tmp_path, monkeypatch)
+    buckets.mount(monkeypatch, "fsspec")
+    remote = f"{buckets.PREFIX}{tmp_path}"
     assert_paired(read_catalog(nlnet.config.override(run, {"data.path": f"{remote}/own"})))
 
 
