@@ -48,7 +48,10 @@ def config(name, root, **data):
 
 def outline(catalog):
     """The sizes of train, val and test, and the number of unused images."""
-    return [*(len(catalog.splits.get(s, ())) for s in ("train", "val", "test")), len(catalog.unused)]
+    return [
+        *(len(catalog.splits.get(s, ())) for s in ("train", "val", "test")),
+        len(catalog.unused),
+    ]
 
 
 def pasted(name, root):
@@ -77,7 +80,10 @@ def classes_in(*folders):
     [
         (classes_in("x/x"), [6, 0, 0, 0]),
         (classes_in("pets/train", "pets/valid"), [6, 6, 0, 0]),
-        ([*classes_in("seg_train/seg_train", "seg_test/seg_test"), "seg_pred/p/#.png"], [6, 0, 6, 3]),
+        (
+            [*classes_in("seg_train/seg_train", "seg_test/seg_test"), "seg_pred/p/#.png"],
+            [6, 0, 6, 3],
+        ),
         (classes_in("train", "eval"), [6, 6, 0, 0]),
         ([*classes_in("TrainingSet", "test_set"), "single/#.png"], [6, 0, 6, 3]),
         ([*classes_in("train", "val"), "test/images/#.png", "logo#.png"], [6, 6, 0, 6]),
@@ -167,7 +173,9 @@ def test_mask_layouts_that_need_no_setting(files, expected, tmp_path):
     [
         (
             [
-                *pairs("left/@/town/n#_left.png", "fine/@/town/n#_fine_labelIds.png", "train", "val"),
+                *pairs(
+                    "left/@/town/n#_left.png", "fine/@/town/n#_fine_labelIds.png", "train", "val"
+                ),
                 "fine/train/town/n#_fine_labelColors.png",
             ],
             [[3, 3, 0, 3]],
@@ -249,7 +257,9 @@ def test_the_summary_gives_the_reasons(tmp_path):
 @pytest.mark.parametrize("fraction", [0.01, 0.3, 0.99])
 def test_each_class_is_on_both_sides_with_the_fewest_changes(fraction, tmp_path):
     make(tmp_path, *(f"{name}/#.png" for name in "abcdef"))
-    hashed = {f"{c}/{n}.png" for c in "abcdef" for n in "123" if is_held_out(f"{c}/{n}.png", fraction)}
+    hashed = {
+        f"{c}/{n}.png" for c in "abcdef" for n in "123" if is_held_out(f"{c}/{n}.png", fraction)
+    }
     val = read_catalog(config("classify", tmp_path, val_fraction=fraction)).splits["val"]
     held_out = {os.path.relpath(val.name(i), tmp_path) for i in range(len(val))}
     for name in "abcdef":
@@ -265,7 +275,9 @@ def test_each_class_is_on_both_sides_with_the_fewest_changes(fraction, tmp_path)
 def test_tiny_sets_of_masks_and_arrays_have_both_sides(fraction, tmp_path):
     make(tmp_path / "pairs", *pairs("images/n#.png", "masks/n#.png"))
     np.savez(tmp_path / "a.npz", images=noise(4, 8, channels=8), labels=[0, 0, 1, 1])
-    assert min(outline(read_catalog(config("segment", tmp_path / "pairs", val_fraction=fraction)))[:2])
+    assert min(
+        outline(read_catalog(config("segment", tmp_path / "pairs", val_fraction=fraction)))[:2]
+    )
     arrays = read_catalog(config("classify", tmp_path / "a.npz", val_fraction=fraction))
     assert [[each.target(0), each.target(1)] for each in arrays.splits.values()] == [[0, 1]] * 2
 
@@ -273,12 +285,16 @@ def test_tiny_sets_of_masks_and_arrays_have_both_sides(fraction, tmp_path):
 def test_other_labels_give_another_digest(tmp_path):
     before = open_source(config("classify", make(tmp_path, "a/#.png", "b/x#.png"))).manifest
     (tmp_path / "a/1.png").rename(tmp_path / "b/1.png")
-    assert open_source(config("classify", tmp_path)).manifest.digest("train") != before.digest("train")
+    assert open_source(config("classify", tmp_path)).manifest.digest("train") != before.digest(
+        "train"
+    )
 
 
 @pytest.mark.parametrize("has_manifest", [True, False])
 def test_a_damaged_training_pair_does_not_block_scoring(has_manifest, tmp_path):
-    run = config("segment", make(tmp_path, *pairs("@/images/n#.png", "@/masks/n#.png", "train", "val")))
+    run = config(
+        "segment", make(tmp_path, *pairs("@/images/n#.png", "@/masks/n#.png", "train", "val"))
+    )
     manifest = open_source(run).manifest if has_manifest else None
     write(tmp_path / "train/masks/n1.png")
     write(tmp_path / "train/masks/n2.gif", mask(2))
