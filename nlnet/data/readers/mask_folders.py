@@ -68,7 +68,7 @@ def _read_unaided(root: str, names: list[str], faults: Faults) -> _Splits:
         better = [each for each in found if not each.faults and len(each.rows) >= len(rows)]
         if better or not rows:
             problem = "\n".join(faults.messages[known:][:1]) or _no_layout(root, top)
-            raise _choose(problem, found if not rows else better)
+            raise _choose(root, problem, found if not rows else better)
     used = {os.fspath(path) for row in rows for path in row[:2]} | faults.unused.keys()
     left = [name for name in names if os.path.join(root, name) not in used]
     rivals = mask_patterns.propose(root, names, left) if len(faults.messages) == known else []
@@ -80,7 +80,7 @@ def _read_unaided(root: str, names: list[str], faults: Faults) -> _Splits:
             texts = (patterns.any_of(each.path[:-1] for each in side) for side in (images, masks))
             found.append(mask_patterns.try_out(root, next(texts), next(texts), names))
         problem = f"{root} can be read in several ways, or has masks that would go unused."
-        raise _choose(problem, found)
+        raise _choose(root, problem, found)
     if listing.has_val(root):  # An empty val folder turns the automatic split off.
         splits.setdefault("val", [])
     return splits
@@ -98,21 +98,17 @@ def _other_half(root: str, names: list[str], layout: Layout) -> tuple[str, str]:
         both = layout.images or found[0].images, layout.masks or found[0].masks
         if not mask_patterns.try_out(root, *both, names).faults:
             return both
-    raise _choose("Set both data.images and data.masks.", found)
+    raise _choose(root, "Set both data.images and data.masks.", found)
 
 
-def _choose(problem: str, candidates: list[Candidate]) -> LayoutError:
-    distinct: dict[frozenset[tuple[str, str]], Candidate] = {}
-    for each in candidates:
-        if each.rows:
-            distinct.setdefault(frozenset(row[:2] for row in each.rows), each)
-    if not distinct:
+def _choose(root: str, problem: str, candidates: list[Candidate]) -> LayoutError:
+    if not (distinct := mask_patterns.distinct(candidates)):
         problem += (
             " Give data.images and data.masks: folders or patterns under data.path, whose "
             "wildcards match the same text for an image and its mask. If the names have nothing "
             "in common, rename the masks after their images."
         )
-    return choose(problem, [each.reading() for each in distinct.values()][:_MAX_SHOWN])
+    return choose(problem, [each.reading(root) for each in distinct][:_MAX_SHOWN])
 
 
 def _no_layout(root: str, top: Folder) -> str:

@@ -3,10 +3,12 @@
 import collections
 import contextlib
 import difflib
+import functools
+import heapq
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from nlnet.data.readers.patterns import Pattern, escape
 from nlnet.data.tables.base import Faults, Row
 from nlnet.runs.storage import as_path
 
-_MAX_SAMPLES = 24  # files whose partners are sought
+_MAX_KINDS = 24  # of files, for one of each of which partners are sought
 _MAX_PARTNERS = 6
 _MAX_PIXELS = 30_000_000  # Larger files are judged by their names.
 _SPLIT = re.compile("train(ing)?|val(idation|id)?|test(ing)?", re.IGNORECASE)
@@ -34,8 +36,8 @@ class Candidate(NamedTuple):
     rows: list[Row]
     faults: int
 
-    def reading(self) -> tuple[str, str]:
-        image, mask = ("/".join(path.split("/")[-3:]) for path in self.rows[0][:2])
+    def reading(self, root: str) -> tuple[str, str]:
+        image, mask = (path.removeprefix(os.path.join(root, "")) for path in self.rows[0][:2])
         description = f"For {len(self.rows):,} pairs such as {image} and {mask}"
         return description, flags(images=self.images, masks=self.masks)
 
@@ -74,38 +76,67 @@ def propose(root: str, names: Sequence[str], suspects: Iterable[str]) -> list[Ca
     It takes a few files that look like masks, finds the files with the most similar paths, and
     tries the patterns that the differences suggest.
     """
-    samples = [name for name in _samples(suspects) if _looks_like_mask(root, name) is not False]
-    tokens = {name: _path_tokens(name) for name in names} if samples else {}
-    counts = collections.Counter(token for each in tokens.values() for token in each)
-    tried: dict[tuple[str, str], Candidate] = {}
+    looks_like_mask = functools.cache(functools.partial(_looks_like_mask, root))
+    kinds = [kind for kind in _kinds(suspects) if looks_like_mask(kind[0]) is not False]
+    counts = collections.Counter(t for name in (names if kinds else ()) for t in _path_tokens(name))
+    attempt = functools.cache(lambda images, masks: try_out(root, images, masks, names))
+    found: list[Candidate] = []
+    for kind in kinds:
+        mask, paths = kind[0], {os.path.join(root, name) for name in kind}
+        if any(os.path.join(root, mask) == row.target for each in found for row in each.rows):
+            continue
+        own = []
+        for image in _partners(kind, names, counts):
+            if _likeness(root, mask, looks_like_mask) > _likeness(root, image, looks_like_mask):
+                tried = [attempt(*each) for each in _variants(image, mask)]
+                # Patterns that fit only a few files of a kind have paired them by chance.
+                tried = [c for c in tried if 3 * sum(r.target in paths for r in c.rows) > len(kind)]
+                if tried := [each for each in tried if len(each.rows) > each.faults]:
+                    best = max(tried, key=lambda each: (not each.faults, len(each.rows)))
+                    own.append((bool(looks_like_mask(image)), best))
+        # One mask pairs with another as well as with their image.
+        found += [each for is_flat, each in own if not is_flat] or [each for _, each in own]
+    return sorted(
+        distinct(found), key=lambda each: (each.faults > 0, -len(each.rows), -_hints(each.masks))
+    )
+
+
+def distinct(candidates: list[Candidate]) -> list[Candidate]:
+    """Leaves out candidates whose pairs another one also has."""
     found: dict[frozenset[tuple[str, str]], Candidate] = {}
-    for mask in samples:
-        scores = {
-            name: sum(1 / counts[token] for token in sorted(own & tokens[mask]))
-            for name, own in tokens.items()
-            if name != mask
-        }
-        for image in sorted(scores, key=lambda name: -scores[name])[:_MAX_PARTNERS]:
-            variants = list(_variants(image, mask))
-            if not variants or variants[0] in tried or not _is_mask_of(root, mask, image):
-                continue
-            tried |= {each: try_out(root, *each, names) for each in variants if each not in tried}
-            best = max(map(tried.__getitem__, variants), key=lambda c: (not c.faults, len(c.rows)))
-            if len(best.rows) > best.faults:
-                found.setdefault(frozenset(row[:2] for row in best.rows), best)
-    whole = [each for pairs, each in found.items() if not any(pairs < other for other in found)]
-    return sorted(whole, key=lambda each: (each.faults > 0, -len(each.rows), each.masks))
+    for each in candidates:
+        found.setdefault(frozenset(row[:2] for row in each.rows), each)
+    whole = [pairs for pairs, each in found.items() if not each.faults]
+    return [c for pairs, c in found.items() if pairs and not any(pairs < other for other in whole)]
 
 
-def _samples(names: Iterable[str]) -> list[str]:
-    """One file of each kind: of each folder and ending, whatever the numbers in them."""
+def _partners(kind: list[str], names: Sequence[str], counts: Mapping[str, int]) -> list[str]:
+    """The files of other kinds that share the rarest words and numbers with the kind's first."""
+    weights = {token: counts[token] ** -2 for token in sorted(_path_tokens(kind[0]))}
+    others = sorted(set(names).difference(kind))
+
+    def score(name: str) -> float:
+        tokens = _path_tokens(name)
+        return sum(weight for token, weight in weights.items() if token in tokens)
+
+    return heapq.nlargest(_MAX_PARTNERS, others, key=score)
+
+
+def _hints(name: str) -> int:
+    return sum(map(listing.names_masks, listing.words(name)))
+
+
+def _kinds(names: Iterable[str]) -> list[list[str]]:
+    """Files grouped by folder and ending, whatever the numbers in them. Likely masks come first."""
     kinds = collections.defaultdict(list)
     for name in names:
         stem, suffix = listing.split_suffix(re.sub("[0-9]+", "0", name))
         folder, _, stem = stem.rpartition("/")
-        kinds[folder, *listing.words(stem)[1:][-1:], suffix].append(name)
+        ending = stem.rpartition("0")[2] if "0" in stem else re.split("[_. -]", stem)[-1]
+        kinds[folder, ending, suffix].append(name)
     ranked = sorted(kinds.values(), key=lambda each: (not listing.names_masks(each[0]), -len(each)))
-    return [each[len(each) // 2] for each in ranked[:_MAX_SAMPLES]]
+    # Each starts with its middle file, as the numbers 0 and 1 occur in many other names.
+    return [each[len(each) // 2 :] + each[: len(each) // 2] for each in ranked[:_MAX_KINDS]]
 
 
 def _path_tokens(name: str) -> set[str]:
@@ -118,6 +149,8 @@ def _variants(image: str, mask: str) -> Iterator[tuple[str, str]]:
     *image_folders, image_stem = image.split("/")
     *mask_folders, mask_stem = mask.split("/")
     stems = _with_wildcard(image_stem, mask_stem)
+    if stems[0] != stems[1] and len({re.sub("[0-9]+", "0", stem) for stem in stems}) == 1:
+        return  # They are two examples, with different numbers.
     blocks = difflib.SequenceMatcher(None, image_folders, mask_folders, False).get_matching_blocks()
     shared = [(a + n, b + n) for a, b, size in blocks for n in range(size)]
     for kept in reversed(range(len(shared) + 1)):
@@ -158,20 +191,14 @@ def _with_wildcard(first: str, second: str) -> list[str]:
     ]
 
 
-def _is_mask_of(root: str, mask: str, image: str) -> bool:
-    """Whether the first is likelier to be the mask: by looks, then by name, then by size."""
-
-    def likeness(name: str) -> tuple[bool, int, int]:
-        with as_path(os.path.join(root, name)).open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-        hints = sum(map(listing.names_masks, name.split("/")))
-        return _looks_like_mask(root, name) is not False, hints, -size
-
-    try:
-        first, second = likeness(mask), likeness(image)
-    except OSError:
-        return False
-    return first > second and not (second[0] and second[1] and first[1] == second[1])
+def _likeness(
+    root: str, name: str, looks_like_mask: Callable[[str], bool | None]
+) -> tuple[bool, int, int]:
+    """Is higher for the mask of a pair: by its looks, then by its name, then by its size."""
+    size = 0
+    with contextlib.suppress(OSError):
+        size = as_path(os.path.join(root, name)).stat().length
+    return looks_like_mask(name) is not False, _hints(name), -size
 
 
 def _looks_like_mask(root: str, name: str) -> bool | None:

@@ -25,7 +25,7 @@ class Pattern:
         self.matches: dict[str, re.Match[str]] = {}
         for whole in (text, f"{text}/**".lstrip("/")):
             self._parts = _tokenize(normalize_name(whole), names)
-            regex = re.compile(_translate(self._parts, "({})"), re.DOTALL)
+            regex = re.compile(_translate(self._parts, "({})", names), re.DOTALL)
             found = ((name, regex.fullmatch(normalize_name(name))) for name in names)
             self.matches = {name: match for name, match in found if match}
             if self.matches:
@@ -105,9 +105,9 @@ def _tokenize(text: str, names: Sequence[str]) -> list[str]:
     return parts
 
 
-def _translate(parts: list[str], group: str) -> str:
+def _translate(parts: list[str], group: str, names: Sequence[str]) -> str:
     regex = [
-        group.format(_wildcard_regex(part)) if index % 2 else re.escape(part)
+        group.format(_wildcard_regex(part, names)) if index % 2 else re.escape(part)
         for index, part in enumerate(parts)
     ]
     stem, dot, suffix = parts[-1].rpartition(".")
@@ -116,15 +116,13 @@ def _translate(parts: list[str], group: str) -> str:
     return "".join(regex)
 
 
-def _wildcard_regex(wildcard: str) -> str:
+def _wildcard_regex(wildcard: str, names: Sequence[str]) -> str:
     if wildcard.startswith("{"):
-        options = wildcard[1:-1].split(",")
-        return "|".join(
-            f"{re.escape(each)}|{_translate(_tokenize(each, ()), '(?:{})')}" for each in options
-        )
-    return _REGEX.get(wildcard) or "(?!/)" + fnmatch.translate(wildcard).removesuffix(
-        r"\Z"
-    ).removesuffix(r"\z")
+        options = (_tokenize(each, names) for each in wildcard[1:-1].split(","))
+        return "|".join(_translate(each, "(?:{})", names) for each in options)
+    if wildcard.startswith("["):
+        return "(?!/)" + fnmatch.translate(wildcard)[:-2]  # without the anchor at its end
+    return _REGEX[wildcard]
 
 
 def _folder_key(wildcard: str, text: str) -> str:
