@@ -38,10 +38,15 @@ def guess(top: Folder, root: str, known: Collection[str] = ()) -> Guess:
 
 def _guess_splits(top: Folder, splits: dict[str, str], root: str, known: Collection[str]) -> Guess:
     where = os.path.join(root, top.path)
-    as_classes = {f"{escape(top.path)}*/**": f"To take {_listed(top.folders)} as the classes"}
+    as_classes = {}
+    if len(top.folders) > 1:
+        as_classes[f"{escape(top.path)}*/**"] = f"To take {_listed(top.folders)} as the classes"
     trains = [name for name, split in splits.items() if split == "train"]
     if not trains:
-        problem = f"{where} has a {' and a '.join(splits)} folder, but none named train."
+        problem = (
+            f"{where} has no training images: of its folders with images ({_listed(top.folders)}) "
+            "there is none named train."
+        )
         only = {_pattern([top.folders[name]]): f"To read only {name}" for name in splits}
         return Guess(only | as_classes, problem)
     main = max(trains, key=lambda name: (len(_class_names(top.folders[name])), -len(name)))
@@ -50,7 +55,7 @@ def _guess_splits(top: Folder, splits: dict[str, str], root: str, known: Collect
     if not inner[main].folders:
         stray = os.path.join(root, inner[main].files[0])
         problem = f"{stray} is in no class folder. {ADVICE}, or give a CSV file as data.labels."
-        return Guess(as_classes if len(top.folders) > 1 else {}, problem)
+        return Guess(as_classes, problem)
 
     has_class = {name for name in inner if names & set(map(normalize_name, inner[name].folders))}
     labelled = has_class | {name for name in inner if len(inner[name].folders) > 1 or name in names}

@@ -186,7 +186,7 @@ def test_faults_are_refused_before_training(tmp_path, damage, cause):
         ({"class_names": ("a", "b", "a")}, "3 different names"),
         ({"colors": ("red", "green", "blue")}, "#rrggbb, not 'red'"),
         ({"colors": HEX[:2]}, "3 different colours"),
-        ({"val_fraction": 0.9999}, "none is left to train on"),
+        ({"val_fraction": 0.9999, "stratify": False}, "none is left to train on"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(tmp_path, data, cause):
