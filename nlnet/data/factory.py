@@ -229,7 +229,7 @@ def _open_tfds(config: Config, manifest: Manifest | None, class_names: tuple[str
         raise UserError(f"The TFDS data set {name} has other classes than the run. {_OTHER_DATA}")
     record = functools.partial(tfds_manifest.record_splits, source.splits, source.channels)
     changes = tfds_manifest.compare(record(), manifest, name) if manifest else []
-    return Source(source.class_names, source.channels, source.splits, _one_line(changes), record)
+    return dataclasses.replace(source, changes=_one_line(changes), make_manifest=record)
 
 
 def _options(config: Config, **others: Any) -> ReadOptions:

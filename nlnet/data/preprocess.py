@@ -15,18 +15,20 @@ import numpy as np
 from PIL import Image
 
 from nlnet.config import Config, image_size, task_info
-from nlnet.data import ranges
 from nlnet.errors import UserError
 
 Size = tuple[int, int]  # height, width
 # The stored values that become black and white: LOW,HIGH once or for each channel, or a word below.
 ValueRange = tuple[float, ...] | str
 DTYPE = "dtype"  # Wider integers run from 0 to 65535, and floats from 0 to 1.
-PER_FILE = "per_file"  # Each image's range is measured on that image.
+PER_FILE = "per_file"  # Each image has its own limits, for each channel.
+FULL_16_BITS = (0.0, 65535.0)
+TAIL = 0.005  # At each end, this share of the values may be hot or dead pixels.
 
 _MAX_ASPECT = 4 / 3  # of a random crop, relative to the network's
 _MIN_SIDE_FOR_PRODUCTS = 128  # Below this, starting a matrix product costs more than it saves.
 _VALUES_AT_ONCE = 1 << 22  # bounds the float copies of a large sheet
+_FILL_VALUES, _HUGE = (-32768, -9999, 65535), 1e30  # usual for no data, as are huge floats
 _HIGH_BYTE = (127.5, 65407.5)  # With these limits, rounding gives a 16-bit value's high byte.
 
 
@@ -244,38 +246,92 @@ def to_8_bits(values: np.ndarray, name: str, value_range: ValueRange = DTYPE) ->
     if value_range == DTYPE or values.dtype == bool:
         return _scale_by_type(values, name)
     if isinstance(value_range, str):
-        value_range = ranges.measure([ranges.sample(values)])
-    if len(value_range) > 2 and values.shape[-1] not in (1, len(value_range) // 2):
+        value_range = own_range(values)
+    pairs = len(value_range) // 2
+    if pairs > 1 and values.shape[-1] not in (1, pairs):
         raise UserError(
-            f"{name} has {values.shape[-1]} channels, but data.value_range has "
-            f"{len(value_range) // 2} pairs. Give one pair, or one for each channel."
+            f"{name} has {values.shape[-1]} channels, but data.value_range has {pairs} pairs. "
+            "Give one pair, or one for each channel."
         )
-    pixels = np.empty((*values.shape[:-1], max(values.shape[-1], len(value_range) // 2)), np.uint8)
+    pixels = np.empty((*values.shape[:-1], max(values.shape[-1], pairs)), np.uint8)
     rows = max(_VALUES_AT_ONCE * len(values) // max(values.size, 1), 1)
-    with np.errstate(over="ignore", invalid="ignore"):  # No-data values can be near the limit.
+    with np.errstate(all="ignore"):  # No-data values may overflow.
         for start in range(0, len(values), rows):
             pixels[start : start + rows] = scale(values[start : start + rows], value_range)
     return pixels
 
 
-def scale(values: Any, limits: tuple[float, ...], xp: Any = np) -> Any:
-    """[..., channels] as whole float32 numbers: 0 up to LOW and for NaN, and 255 from HIGH."""
-    low, high = np.reshape(_HIGH_BYTE if limits == (0, 65535) else limits, (-1, 2)).T
-    cast = np.asarray if xp is np else xp.cast
-    scaled = (cast(values, "float32") - np.float32(low)) * np.float32(255 / (high - low))
-    return xp.round(xp.minimum(xp.where(scaled > 0, scaled, np.float32(0)), np.float32(255)))
+def value_range_of(config: Config) -> ValueRange:
+    """A stored run's range. It has none if its data is generated, and so 8-bit."""
+    return config.data.value_range or DTYPE
+
+
+def scale(images: Any, value_range: ValueRange, xp: Any = np) -> Any:
+    """[batch, ..., channels] as whole float32 numbers: 0 up to LOW and for NaN, 255 from HIGH.
+
+    "dtype" stands for 16 bits here. With LOW,HIGH, `xp` may also be `keras.ops`.
+    """
+    images = images.astype("float32") if xp is np else xp.cast(images, "float32")
+    if value_range == PER_FILE:
+        low, high = _own_limits(images, xp)
+    else:
+        limits = _HIGH_BYTE if value_range in (DTYPE, FULL_16_BITS) else value_range
+        low, high = np.array(limits, np.float32).reshape(-1, 2).T
+    scaled = (images - low) * (255 / (high - low))
+    return xp.round(xp.minimum(xp.where(scaled > 0, scaled, 0.0), 255.0))
+
+
+def own_range(values: np.ndarray) -> tuple[float, ...]:
+    """The limits that "per_file" gives an image or a volume: LOW,HIGH for each channel."""
+    return tuple(np.stack(_own_limits(values[None], np), -1).ravel().tolist())
+
+
+def _own_limits(images: Any, xp: Any) -> tuple[Any, Any]:
+    """For each image and channel, the values a TAIL from each end, or else the ends themselves."""
+    # LiteRT needs constant shapes, and has them.
+    is_static = xp is np or images.shape.is_fully_defined()
+    batch, *sides, channels = images.shape if is_static else xp.unstack(xp.shape(images))
+    step = math.prod(sides) // _VALUES_AT_ONCE * 2 + 1
+    count = math.prod(sides) // step // round(1 / TAIL) + 1
+    sample = xp.transpose(xp.reshape(images, [batch, -1, channels])[:, ::step], (0, 2, 1))
+    sample = sample.astype("float32") if xp is np else sample
+    is_data = _is_data(sample, xp)
+
+    def largest(values: Any) -> tuple[Any, Any]:
+        values = xp.where(is_data, values, -_HUGE)
+        if xp is np:
+            return values.max(-1), np.partition(values, -count)[..., -count]
+        top = xp.math.top_k(values, count).values
+        return top[..., 0], top[..., -1]
+
+    (highest, high), (minus_lowest, minus_low) = largest(sample), largest(-sample)
+    has_contrast = high > -minus_low
+    low = -xp.where(has_contrast, minus_low, minus_lowest)
+    high = xp.where(has_contrast, high, highest)
+    shape = [batch, *(1 for _ in sides), channels]
+    return xp.reshape(low, shape), xp.reshape(high, shape)
+
+
+def _is_data(values: Any, xp: Any = np) -> Any:
+    """False for NaN, infinities and the usual no-data values."""
+    is_data = xp.abs(values) < np.float32(_HUGE)
+    for fill in _FILL_VALUES:
+        is_data &= values != np.float32(fill)
+    return is_data
 
 
 def _scale_by_type(values: np.ndarray, name: str) -> np.ndarray:
     white = 1 if values.dtype.kind in "fb" else 65535
-    if values.dtype.kind == "f":
-        values = np.nan_to_num(values, posinf=1, neginf=0)
     if not 0 <= values.min() <= values.max() <= white:
-        raise UserError(
-            f"{name} holds {values.dtype} values from {values.min()} to {values.max()}, but "
-            f"data.value_range is {DTYPE}, so they must run from 0 to {white}. Scale them, or "
-            "train a new run on such images without that setting."
-        )
+        data = values[_is_data(values)].astype(np.float64)
+        # Resampled floats overshoot a little, and a few pixels may be hot.
+        if np.count_nonzero((data < -0.1) | (data > 1.5 * white)) > TAIL * values.size:
+            raise UserError(
+                f"{name} holds {values.dtype} values from {data.min():g} to {data.max():g}, but "
+                f"with data.value_range={DTYPE} they run from 0 to {white}. Scale them, or start "
+                "a new run with data.value_range=LOW,HIGH."
+            )
+        values = np.nan_to_num(values).clip(0, white)
     if white == 1:
         return np.rint(values * np.float32(255)).astype(np.uint8)
     return (values // np.uint16(256)).astype(np.uint8)

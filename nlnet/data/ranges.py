@@ -1,28 +1,63 @@
 """Measures the range of values that gives data of more than 8 bits its contrast."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from nlnet.data.preprocess import DTYPE, FULL_16_BITS, TAIL, ValueRange
+from nlnet.errors import UserError
+
+MAX_IMAGES = 256  # that are decoded to measure a data set
 _SAMPLE_VALUES, _MIN_SAMPLE_PIXELS = 1 << 15, 256  # of one image
-_TAIL = 0.005  # This share at each end may be hot or dead pixels.
 _MARGIN = 0.25  # how far the range reaches into the tails, relative to the rest
 _MIN_FILL = 0.5  # A range suits the channels that fill this share of it.
-_USUAL_RANGES = ((0.0, 1.0), (0.0, 255.0), (0.0, 65535.0))
+_USUAL_RANGES = ((0.0, 1.0), (0.0, 255.0), FULL_16_BITS)
 _LARGE_FILL_VALUE = 9999
+_OTHER_SCALE = 50
+
+
+def choose(samples: Mapping[str, np.ndarray]) -> ValueRange:
+    """A data set's `data.value_range`, from the `sample` of named images of more than 8 bits.
+
+    It is "dtype" if there are none, or if they fill their types' ranges and have no gaps.
+    """
+    floats = {name: each for name, each in samples.items() if each.dtype.kind == "f"}
+    integers = {name: each for name, each in samples.items() if name not in floats}
+    kinds = [(floats, _USUAL_RANGES[0]), (integers, FULL_16_BITS)]
+    found = [(measure(list(kind.values())), usual, kind) for kind, usual in kinds if kind]
+    if all(
+        limits == usual and all(_lies_within(each, usual) for each in kind.values())
+        for limits, usual, kind in found
+    ):
+        return DTYPE
+    if len(found) == 1:
+        return found[0][0]
+    if max(map(abs, found[0][0])) * _OTHER_SCALE < max(map(abs, found[1][0])):
+        raise UserError(
+            f"{min(integers)} holds integers and {min(floats)} far smaller floats, so no one range "
+            "suits both. Save all images on one scale, or scale each by itself with "
+            "--config.data.value_range=per_file."
+        )
+    return measure(list(samples.values()))
+
+
+def spread(total: int, count: int = MAX_IMAGES) -> list[int]:
+    """At most `count` evenly spaced indices below `total`."""
+    count = min(count, total)
+    return [(2 * index + 1) * total // (2 * count) for index in range(count)]
 
 
 def sample(values: np.ndarray, no_data: float | None = None) -> np.ndarray:
-    """A bounded float64 [pixels, channels] sample of [..., channels], with NaN for no data."""
+    """A bounded [pixels, channels] sample of [..., channels]. `no_data` is masked."""
     count = math.prod(values.shape[:-1])
     wanted = max(_SAMPLE_VALUES // values.shape[-1], _MIN_SAMPLE_PIXELS)
     # Not evenly spaced, which could meet one column only.
     places = (
         np.random.RandomState(0).randint(count, size=wanted) if count > wanted else range(count)
     )
-    pixels = values[np.unravel_index(places, values.shape[:-1])].astype(np.float64)
-    return pixels if no_data is None else np.where(pixels == no_data, np.nan, pixels)
+    pixels = values[np.unravel_index(places, values.shape[:-1])]
+    return pixels if no_data is None else np.ma.masked_array(pixels, pixels == no_data)
 
 
 def measure(samples: Sequence[np.ndarray]) -> tuple[float, ...]:
@@ -40,7 +75,8 @@ def measure(samples: Sequence[np.ndarray]) -> tuple[float, ...]:
         (700.0, 1700.0)
     """
     count = max(each.shape[-1] for each in samples)
-    pooled = np.concatenate([np.broadcast_to(each, (len(each), count)) for each in samples])
+    filled = (np.ma.filled(each.astype(np.float64), np.nan) for each in samples)
+    pooled = np.concatenate([np.broadcast_to(each, (len(each), count)) for each in filled])
     channels = np.array([_measure_channel(values) for values in pooled.T])
     known = channels[~np.isnan(channels[:, 0])]
     if not len(known):
@@ -54,6 +90,11 @@ def measure(samples: Sequence[np.ndarray]) -> tuple[float, ...]:
             return low, high
     pairs = [_rounded(low, high) if low < high else shared for low, _, _, high in channels]
     return pairs[0] if len(set(pairs)) == 1 else tuple(limit for pair in pairs for limit in pair)
+
+
+def _lies_within(values: np.ndarray, limits: tuple[float, float]) -> bool:
+    is_usual_type = values.dtype.kind in "uf" and not np.ma.is_masked(values)
+    return is_usual_type and bool(((limits[0] <= values) & (values <= limits[1])).all())
 
 
 def _measure_channel(values: np.ndarray) -> tuple[float, ...]:
@@ -71,7 +112,7 @@ def _measure_channel(values: np.ndarray) -> tuple[float, ...]:
 
 
 def _bulk(values: np.ndarray) -> tuple[float, float]:
-    tail = int(len(values) * _TAIL)
+    tail = int(len(values) * TAIL)
     return values[tail], values[-1 - tail]
 
 

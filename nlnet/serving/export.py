@@ -6,6 +6,7 @@ import logging
 import keras
 from etils import epath
 
+from nlnet.data.preprocess import value_range_of
 from nlnet.errors import UserError
 from nlnet.runs import Run
 from nlnet.serving import export_process
@@ -48,7 +49,8 @@ def export_run(
     _check_other_formats(output.folder, format, names_text)
     chosen = run.checkpoints.read(checkpoint)
     answers = create_answers(run.config, class_names)
-    exportable = Exportable(restore_model(run, chosen), run.metadata.channels, answers)
+    value_range = value_range_of(run.config)
+    exportable = Exportable(restore_model(run, chosen), run.metadata.channels, answers, value_range)
     with output.staging() as stage:
         if FORMATS[format].needs_tensorflow and keras.backend.backend() != "tensorflow":
             export_process.write(format, exportable, stage)

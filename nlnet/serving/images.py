@@ -1,5 +1,7 @@
 """What `Predictor.predict` takes: paths, PIL images and arrays, read as their files would be."""
 
+import contextlib
+import logging
 import os
 import threading
 from collections.abc import Iterable, Mapping
@@ -8,11 +10,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nlnet.data.decoding.images import check_size, from_pillow, read_image
-from nlnet.data.preprocess import to_8_bits
+from nlnet.data.decoding.images import Values, check_size, from_pillow
+from nlnet.data.decoding.pixels import PixelReader
+from nlnet.data.preprocess import DTYPE, to_8_bits
 from nlnet.errors import UserError
 
 _PILLOW_LOCK = threading.Lock()  # Pillow loads lazily, and one image may be given twice.
+
+logger = logging.getLogger(__name__)
 
 
 def as_list(images: Any) -> list[Any]:
@@ -26,26 +31,40 @@ def as_list(images: Any) -> list[Any]:
     return list(images) if isinstance(images, Iterable) else [images]
 
 
-def to_pixels(image: Any, channels: int, name: str) -> np.ndarray:
+def to_pixels(image: Any, reader: PixelReader, name: str) -> np.ndarray:
     """Returns uint8 [height, width, channels]. Errors call an image without a path `name`."""
     if isinstance(image, str | os.PathLike):
         if os.path.isdir(path := os.path.expanduser(image)):
             raise UserError(f"{path} is a folder. Give a list of files, or use predict_files.")
-        return read_image(path, channels)
+        return reader.read(path)
     if isinstance(image, Image.Image):
         _check_not_empty(name, image.height, image.width)
         with _PILLOW_LOCK:
-            # Pillow misses the transparent colour of a PNG that is not 8-bit; its file tells.
-            file = getattr(image, "fp", None)  # None once it is loaded
-            if file and image.format == "PNG" and "transparency" in image.info and not image.tell():
-                return read_image(name, channels, file)
-            return from_pillow(image, channels, name)
+            return _from_pillow(image, reader, name)
     if hasattr(image, "__array__"):
-        return _from_array(np.asarray(image), channels, name)
+        return _from_array(np.asarray(image), reader, name)
     raise UserError(f"{name} is a {type(image).__name__}. Give a path, a PIL image or an array.")
 
 
-def _from_array(array: np.ndarray, channels: int, name: str) -> np.ndarray:
+def _from_pillow(image: Image.Image, reader: PixelReader, name: str) -> np.ndarray:
+    """Pillow drops low bytes, bands and pages, so an unchanged image is read from its file."""
+    if image.format in ("PNG", "TIFF") and not image.tell():
+        if getattr(image, "tile", None) and (file := getattr(image, "fp", None)):  # not loaded yet
+            return reader.read(name, file)
+        if os.path.isfile(path := getattr(image, "filename", "")):
+            with contextlib.suppress(OSError), Image.open(path) as stored:
+                same_palette = stored.getpalette() == image.getpalette()
+                if (
+                    same_palette
+                    and stored.tobytes() == image.tobytes()
+                    and stored.info == image.info
+                ):
+                    return reader.read(path)
+    return from_pillow(image, reader.channels, name, reader.value_range)
+
+
+def _from_array(array: np.ndarray, reader: PixelReader, name: str) -> np.ndarray:
+    channels, value_range = reader.channels, reader.value_range
     bands = array[..., None] if array.ndim == 2 else array
     # Grey, grey and alpha, RGB and RGBA are converted, as they are from a PNG file.
     accepted = range(1, 5) if channels in (1, 3) else [channels]
@@ -56,20 +75,32 @@ def _from_array(array: np.ndarray, channels: int, name: str) -> np.ndarray:
         )
     _check_not_empty(name, *bands.shape[:2])
     check_size(name, *bands.shape[:2])
-    bands = _to_uint8(bands, name)
-    if bands.shape[-1] == channels:
-        return bands
-    picture = Image.fromarray(bands[..., 0] if bands.shape[-1] == 1 else bands)
-    return from_pillow(picture, channels, name)
+    if bands.dtype.kind not in "biuf":
+        raise UserError(f"{name} holds {bands.dtype} values, and pixels are numbers.")
+    if value_range == DTYPE:
+        bands = _scale_by_type(bands, name)
+    values = Values(bands, has_alpha=bands.shape[-1] in (2, 4), may_be_data=True)
+    if values.has_alpha and bands.shape[-1] != channels and not values.is_transparent:
+        raise UserError(
+            f"The last of the {bands.shape[-1]} channels of {name} may be transparency or a band "
+            "such as infrared. Give image[..., :-1] to drop it, or Image.fromarray(image) to lay "
+            "the image over white."
+        )
+    pixels = values.pixels(name, channels, value_range)
+    if bands.dtype != np.uint8 and _is_black_and_white(pixels) and np.unique(bands).size > 2:
+        logger.warning("%s lies outside the run's data.value_range, %s.", name, value_range)
+    return pixels
 
 
-def _to_uint8(values: np.ndarray, name: str) -> np.ndarray:
+def _is_black_and_white(pixels: np.ndarray) -> bool:
+    return not ((pixels > 0) & (pixels < 255)).any()
+
+
+def _scale_by_type(values: np.ndarray, name: str) -> np.ndarray:
     kind = values.dtype.kind
     if kind == "b" or (kind == "u" and values.itemsize <= 2):
         return to_8_bits(values, name)
-    if kind not in "iuf":
-        raise UserError(f"{name} holds {values.dtype} values, and pixels are numbers.")
-    low, high = values.min(), values.max()
+    low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)  # These skip NaN.
     if kind == "f" and 0 <= low <= high <= 1:
         return to_8_bits(values, name)
     # 8-bit pixels in a wider type, as from keras.utils.img_to_array or a list of integers.

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.preprocess import Preprocess
 from nlnet.runtime import onednn
 from nlnet.support.threads import read_ahead
@@ -26,10 +27,11 @@ class BatchedNetwork:
         engine: Engine,
         model: keras.Model,
         preprocess: Preprocess,
-        channels: int,
+        pixels: PixelReader,
         batch_size: int | None,
     ) -> None:
-        self.channels, self._engine, self._preprocess = channels, engine, preprocess
+        self.pixels, self.channels = pixels, pixels.channels
+        self._engine, self._preprocess = engine, preprocess
         self._forward, self._lock = engine.predictor(model), threading.Lock()
         self._batch_size = batch_size or min(
             math.ceil(_DEFAULT_BATCH_PIXELS / math.prod(preprocess.size)), _MAX_DEFAULT_BATCH

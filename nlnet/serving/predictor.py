@@ -10,6 +10,8 @@ import numpy as np
 from etils import epath
 
 from nlnet.config import Config, defaults
+from nlnet.data.decoding.pixels import PixelReader
+from nlnet.data.preprocess import value_range_of
 from nlnet.errors import UserError, as_user_errors
 from nlnet.runs import Run
 from nlnet.runs.checkpoints import MODEL
@@ -63,9 +65,8 @@ class Predictor:
         self._answers = create_answers(run.config, run.metadata.class_names)
         # The engine brings its own copy of the weights.
         model = self.model if engine.precision == "float32" else run_model(run, engine.precision)
-        self._network = BatchedNetwork(
-            engine, model, self._answers.preprocess, run.metadata.channels, batch_size
-        )
+        pixels = PixelReader(run.metadata.channels, value_range_of(run.config))
+        self._network = BatchedNetwork(engine, model, self._answers.preprocess, pixels, batch_size)
         self._trained_with_flips = run.config.data.flip
         logger.info("Predicting with step %d on %s", chosen.step, engine.describe())
 
@@ -92,7 +93,7 @@ class Predictor:
 
         def load(item: tuple[int, Any]) -> tuple[int, np.ndarray]:
             index, image = item
-            return index, to_pixels(image, self._network.channels, f"Image {index}")
+            return index, to_pixels(image, self._network.pixels, f"Image {index}")
 
         items = list(enumerate(as_list(images)))
         return self._answers.predict(self._network, load, items, top_k, tta)
@@ -127,7 +128,7 @@ class Predictor:
         self._check_options(top_k, tta)
         answers, output = self._answers, Output(out, "predict")
         files = find_files(source, output.folder, answers.extra_suffixes)
-        check = functools.partial(answers.check_file, channels=self._network.channels)
+        check = functools.partial(answers.check_file, pixels=self._network.pixels)
         inputs = Inputs(files, check, skip_bad)
         inputs.check()
         if inputs.refused:

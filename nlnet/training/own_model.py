@@ -12,6 +12,8 @@ from nlnet.runs import Run, storage
 from nlnet.runs.run import NETWORK
 from nlnet.tasks import Task
 
+WITH_VALUE_RANGE = "with_value_range"  # names an export that scales raw values for its last layer
+
 
 def configure(config: Config, model: keras.Model | None) -> Config:
     """The config, with a model.file if the network is the user's own."""
@@ -37,6 +39,8 @@ def prepare(
     file, input_shape = task.config.model.file, (*image_size(task.config), channels)
     if model is None and (not resumed or storage.as_path(file).exists()):
         model = models.load_network(file)
+    if isinstance(model, keras.Model) and model.name == WITH_VALUE_RANGE:
+        model = model.layers[-1]  # The loaders apply the new run's range.
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, NETWORK)
         if model is not None:

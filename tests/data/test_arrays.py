@@ -79,7 +79,7 @@ def test_other_data_is_matched_by_name(saved):
         ({"images": IMAGES, "labels": LABELS, "class_names": ["a", "b"]}, "holds the label 2"),
         ({"images": IMAGES, "labels": LABELS.astype(object)}, "could run code"),
         ({"images": IMAGES.transpose(0, 3, 1, 2), "labels": LABELS}, "transpose"),
-        ({"images": IMAGES.astype(int), "labels": LABELS}, "is int64"),
+        ({"images": IMAGES.astype(str), "labels": LABELS}, "integers or floats"),
         ({"images": IMAGES - 1.0, "labels": LABELS}, "Scale them"),
         ({"images": IMAGES, "masks": MASKS + 1}, r"masks\[0\] in .* holds the ids 3"),
         ({"images": IMAGES, "masks": MASKS // 255 * 255}, "foreground would be ignored"),

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from nlnet.data import ranges
 from nlnet.data.decoding import jpeg, other_formats, tiff
-from nlnet.data.preprocess import DTYPE, PER_FILE, ValueRange, to_8_bits
+from nlnet.data.preprocess import DTYPE, ValueRange, to_8_bits
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
 from nlnet.support.extras import import_extra
@@ -81,19 +81,17 @@ class Values(NamedTuple):
         pixels = ranges.sample(self.bands, self.no_data)
         if not self.has_alpha or pixels.shape[-1] == channels:
             return pixels
-        return pixels[pixels[:, -1] > 0, :-1] if self.is_transparent else pixels[:, :-1]
+        return pixels[np.asarray(pixels[:, -1]) > 0, :-1] if self.is_transparent else pixels[:, :-1]
 
     def pixels(self, name: str, channels: int, value_range: ValueRange) -> np.ndarray:
         """uint8 [height, width, channels]."""
         bands, count = self.bands, self.bands.shape[-1]
         check_bands(name, count, self.has_alpha, channels)
-        if value_range == PER_FILE and bands.dtype != np.uint8:
-            value_range = ranges.measure([self.sample(channels)])
         if count == channels:
             return to_8_bits(bands, name, value_range)
         colours = to_8_bits(bands[..., : count - self.has_alpha], name, value_range)
         if self.is_transparent:
-            white = _opaque_value(bands[..., -1])
+            white = _opaque_value(bands[..., -1]) if self.may_be_data else 65535
             colours = np.dstack([colours, to_8_bits(bands[..., -1:], name, (0, white))])
         picture = Image.fromarray(colours[..., 0] if colours.shape[-1] == 1 else colours)
         return _over_white(picture, channels)
@@ -125,10 +123,10 @@ def read_image(
         return _pixels(_decode(file, name), name, channels, value_range)
 
 
-def read_values(path: Location) -> Values:
-    """The values of a file that is a TIFF or has more than 8 bits."""
+def read_values(path: Location, file: IO[bytes] | None = None) -> Values:
+    """`read_image` without any scaling or change of channels."""
     name = os.fspath(path)
-    with open_file(path) as file, naming_errors(name):
+    with opened(path, file) as file, naming_errors(name):
         image = _decode(file, name)
         return image if isinstance(image, Values) else Values(np.atleast_3d(np.asarray(image)))
 

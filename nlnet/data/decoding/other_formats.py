@@ -12,7 +12,7 @@ _SIGNATURES = {
     rb"....ftyp(hei[cxms]|hev[cx]|mif1(?!.*avif))": (
         "a HEIC photo. Convert it to JPEG, for example with heif-convert or pillow-heif"
     ),
-    rb".{128}DICM": "a DICOM file. Convert it to PNG with pydicom, or a series to NIfTI with dcm2niix",
+    rb".{128}DICM": "a DICOM file. Convert it to PNG with pydicom, or to NIfTI with dcm2niix",
     rb"II\*\0....CR|....ftypcrx |FUJIFILMCCD|IIR[OS]|IIU\0": _RAW,
     rb"\xff\x0a|\0\0\0\x0cJXL ": "a JPEG XL file. Convert it to PNG, for example with djxl",
 }

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
@@ -18,8 +17,7 @@ from nlnet.errors import UserError
 
 Inspect = Callable[[str], ImageInfo]
 
-# Bounds on what is decoded to measure the data.
-_MAX_FILES, _MIN_FILES, _MAX_VALUES = 256, 4, 10**9
+_MAX_VALUES, _MIN_FILES = 10**9, 4  # that are decoded to measure the data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,19 +50,23 @@ class PixelReader:
             samples = {}
             for path, values in _decode_some(deep):
                 if (sample := values.sample(channels)).shape[-1] in (1, channels):
-                    samples[path] = values.bands.dtype, sample
-            value_range = _common_range(samples) if samples else DTYPE
+                    samples[path] = sample
+            value_range = ranges.choose(samples)
         return cls(channels, value_range)
 
     def read(self, path: Location, file: IO[bytes] | None = None) -> np.ndarray:
         """uint8 [height, width, channels]. Pass `file` if the path is already open."""
         return images.read_image(path, self.channels, file, self.value_range)
 
+    def check(self, path: str, info: ImageInfo) -> None:
+        """From its header alone, refuses a file that `read` would refuse for its bands."""
+        images.check_bands(path, info.bands, info.has_alpha, self.channels)
+
     def misfits(self, paths: Sequence[str], inspect: Inspect = inspect) -> Iterator[str]:
-        """From the headers alone, the errors that `read` would raise for the number of bands."""
+        """The errors of `check`."""
         for path, info in _infos(paths, inspect):
             try:
-                images.check_bands(path, info.bands, info.has_alpha, self.channels)
+                self.check(path, info)
             except UserError as error:
                 yield str(error)
 
@@ -107,25 +109,7 @@ def _decode_some(infos: dict[str, ImageInfo]) -> Iterator[tuple[str, images.Valu
     """Decodes all the files, or as many as the bounds allow, spread evenly over their names."""
     paths = sorted(infos)
     total = sum(info.height * info.width * info.bands for info in infos.values())
-    count = min(max(_MAX_VALUES * len(paths) // (total or 1), _MIN_FILES), _MAX_FILES, len(paths))
-    for index in range(count):
-        path = paths[math.floor((index + 0.5) * len(paths) / count)]
+    count = max(_MAX_VALUES * len(paths) // (total or 1), _MIN_FILES)
+    for index in ranges.spread(len(paths), min(count, ranges.MAX_IMAGES)):
         with contextlib.suppress(UserError):
-            yield path, images.read_values(path)
-
-
-def _common_range(samples: dict[str, tuple[np.dtype, np.ndarray]]) -> ValueRange:
-    """One range cannot suit both integers and floats that are scaled to 1."""
-    integers = {path: each for path, (dtype, each) in samples.items() if dtype.kind != "f"}
-    floats = {path: each for path, (dtype, each) in samples.items() if dtype.kind == "f"}
-    if integers and floats:
-        wide, narrow = (ranges.measure(list(kind.values())) for kind in (integers, floats))
-        if (wide, narrow) == ((0, 65535), (0, 1)):
-            return DTYPE
-        if 0 < max(map(abs, narrow)) <= 2 and max(wide) > 100:
-            raise UserError(
-                f"{min(integers)} holds integers and {min(floats)} small fractions, so no one "
-                "range suits both. Save all images on one scale, or scale each by itself with "
-                "--config.data.value_range=per_file."
-            )
-    return ranges.measure([each for _, each in samples.values()])
+            yield paths[index], images.read_values(paths[index])

@@ -14,7 +14,7 @@ import tensorflow as tf
 from nlnet.data.decoding import metadata
 from nlnet.data.decoding.images import MAX_PIXELS, PNG_DEPTH_OFFSET
 from nlnet.data.decoding.metadata import bytes_at, contains, integer, require, select, traced
-from nlnet.data.preprocess import Box
+from nlnet.data.preprocess import DTYPE, Box, ValueRange, scale
 
 MAX_JPEG_PIXELS = (2**29 - 1) // 3  # TensorFlow's own limit
 
@@ -23,20 +23,21 @@ _CROP_MARGIN = 2  # Colour is interpolated across columns, so those at a crop's 
 _ADOBE_SEGMENT = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0"
 _LUMA = (19595, 38470, 7471)  # ITU-R 601, in 65536ths
 _PNG_HEADER_BYTES = 33
-_PNG_GREY, _PNG_RGB, _PNG_PALETTE, _PNG_ALPHA = 0, 2, 3, 4  # colour types; the last is a flag
+_PNG_GREY, _PNG_PALETTE, _PNG_ALPHA = 0, 3, 4  # colour types; the last is a flag
 
-# The most common kind of PNG needs only TensorFlow's decoder: no alpha, sides below 16,384, and
-# none of the extra chunks. A search for those spares most files the slow walk over their chunks.
-_SIMPLE_PNG = r"\CPNG\r\n\x1a\n\C{4}IHDR(?:\x00\x00[\x00-\x3f]\C){2}\C[\x00\x02\x03]"
+# The most common kind of PNG needs only TensorFlow's decoder: 8 bits at most, no alpha, sides below
+# 16,384, and no extra chunks. A search for those spares most files the slow walk over their chunks.
+_SIMPLE_PNG = r"\CPNG\r\n\x1a\n\C{4}IHDR(?:\x00\x00[\x00-\x3f]\C){2}[\x01-\x08][\x00\x02\x03]"
 _PNG_EXTRAS = ("tRNS", "eXIf", "Raw profile type exif", "XML:com.adobe.xmp")
 
 
-def decode(content: tf.Tensor, channels: int) -> tf.Tensor:
+def decode(content: tf.Tensor, channels: int, value_range: ValueRange = DTYPE) -> tf.Tensor:
     """Decodes the bytes of one file to the picture that `read_image` gives.
 
     Args:
         content: A scalar string with a JPEG, a PNG, an uncompressed BMP or an opaque GIF.
         channels: 1 for grey or 3 for RGB.
+        value_range: What becomes black and white in a 16-bit PNG.
 
     Returns:
         uint8 [height, width, channels], upright, with transparency laid over white. Any other
@@ -51,11 +52,13 @@ def decode(content: tf.Tensor, channels: int) -> tf.Tensor:
         tf.strings.regex_full_match(tf.strings.substr(content, 0, 26), _SIMPLE_PNG),
         lambda: tf.cond(
             contains(content, *_PNG_EXTRAS),
-            lambda: _png(content),
+            lambda: _png_decoder(value_range)(content),
             lambda: tf.io.decode_png(content, 3),
         ),
         lambda: tf.cond(
-            is_ordinary_jpeg(content), lambda: decode_jpeg(content), lambda: _any_format(content)
+            is_ordinary_jpeg(content),
+            lambda: decode_jpeg(content),
+            lambda: _any_decoder(value_range)(content),
         ),
     )
     if channels == 1:
@@ -134,9 +137,18 @@ def decode_jpeg_crop(content: tf.Tensor, choose: Callable[[Any, Any], Box]) -> t
     return Box(0, left - start, height, width).crop(part)
 
 
-@traced(0)
-def _any_format(content: tf.Tensor) -> tf.Tensor:
-    decoders = {b"\xff\xd8": _jpeg, b"\x89P": _png, b"GI": _gif, b"BM": _bmp}
+@functools.cache
+def _any_decoder(value_range: ValueRange) -> Callable[[tf.Tensor], tf.Tensor]:
+    return traced(0)(lambda content: _any_format(content, value_range))
+
+
+@functools.cache
+def _png_decoder(value_range: ValueRange) -> Callable[[tf.Tensor], tf.Tensor]:
+    return traced(0)(lambda content: _png(content, value_range))
+
+
+def _any_format(content: tf.Tensor, value_range: ValueRange) -> tf.Tensor:
+    decoders = {b"\xff\xd8": _jpeg, b"\x89P": _png_decoder(value_range), b"GI": _gif, b"BM": _bmp}
     matches = tf.strings.substr(content, 0, 2) == list(decoders)
     reason = "only JPEG, PNG, BMP and GIF files are decoded inside TensorFlow. Convert it to PNG."
     with require(tf.reduce_any(matches), reason):
@@ -162,8 +174,7 @@ def _jpeg(content: tf.Tensor) -> tf.Tensor:
     return _upright(image, _jpeg_orientation(content))
 
 
-@traced(0)
-def _png(content: tf.Tensor) -> tf.Tensor:
+def _png(content: tf.Tensor, value_range: ValueRange) -> tf.Tensor:
     content = _png_within_limit(content)
     depth, colour_type = tf.unstack(bytes_at(content, PNG_DEPTH_OFFSET, 2))
 
@@ -175,16 +186,23 @@ def _png(content: tf.Tensor) -> tf.Tensor:
         contains(content, *_PNG_EXTRAS), read_extras, lambda: (tf.constant(b""), tf.constant(1))
     )
 
-    def over_white() -> tf.Tensor:
-        colour, alpha = tf.split(tf.cast(tf.io.decode_png(content, 4), tf.int32), [3, 1], -1)
-        # Pillow compares the transparent colour of 16-bit RGB by its high bytes.
-        is_key = tf.reduce_all(colour == bytes_at(key, 0, 6)[::2], -1, keepdims=True)
-        alpha = tf.where((depth == 16) & (colour_type == _PNG_RGB) & is_key, 0, alpha)
+    def over_white(colour: tf.Tensor, alpha: tf.Tensor) -> tf.Tensor:
+        colour, alpha = tf.cast(colour, tf.int32), tf.cast(alpha, tf.int32)
         return tf.cast(255 - ((255 - colour) * alpha + 127) // 255, tf.uint8)
 
-    # Asked for alpha where there is none, TensorFlow makes 1- to 4-bit images nearly transparent.
-    has_alpha = (colour_type >= _PNG_ALPHA) | (key != b"")
-    image = tf.cond(has_alpha, over_white, lambda: tf.io.decode_png(content, 3))
+    def from_16_bits() -> tf.Tensor:
+        colour, alpha = tf.split(tf.io.decode_png(content, 4, tf.uint16)[None], [3, 1], -1)
+        return over_white(scale(colour, value_range, tf), scale(alpha, DTYPE, tf))[0]
+
+    def from_8_bits() -> tf.Tensor:
+        # Asked for alpha where there is none, TensorFlow makes 1- to 4-bit images nearly clear.
+        return tf.cond(
+            (colour_type >= _PNG_ALPHA) | (key != b""),
+            lambda: over_white(*tf.split(tf.io.decode_png(content, 4), [3, 1], -1)),
+            lambda: tf.io.decode_png(content, 3),
+        )
+
+    image = tf.cond(depth == 16, from_16_bits, from_8_bits)
     return _upright(image, orientation)
 
 

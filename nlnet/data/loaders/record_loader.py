@@ -17,6 +17,7 @@ from nlnet.data.loaders.records import Records
 from nlnet.data.loaders.sampling import Sampler
 from nlnet.data.loaders.settings import LoaderSettings
 from nlnet.data.loaders.tf_loader import Dataset, GraphSplit, Rows, as_numpy, no_autograph
+from nlnet.data.preprocess import DTYPE, ValueRange, scale
 from nlnet.data.source import IGNORED, Shard
 from nlnet.errors import UserError
 from nlnet.runs import storage
@@ -30,6 +31,8 @@ class Features:
     image: str
     target: str
     size: tuple[int | None, int | None]  # of the images; None where it varies
+    value_range: ValueRange = DTYPE
+    is_float: bool = False  # TFDS stores each float32 as the four bytes of an RGBA PNG's pixel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +87,10 @@ class RecordSplit(GraphSplit):
         def example(row: Rows) -> Rows:
             content, target = self._parse(row["record"])
             if self._needs_no_resize and not preprocess.crops_at_random:
-                image = decode(content, self._settings.channels)
+                image = self._decode(content)
             else:
                 is_ordinary = functools.partial(is_ordinary_jpeg, content)
-                whole = functools.partial(decode, content, self._settings.channels)
+                whole = functools.partial(self._decode, content)
                 image = cropper(content, is_ordinary, whole, row["crop_noise"])
             return {"image": image, "label": self._ids(target), "noise": row["noise"]}
 
@@ -96,7 +99,7 @@ class RecordSplit(GraphSplit):
     def _evaluation_dataset(self, part: range, batch_size: int) -> Dataset:
         def example(row: Rows) -> Rows:
             content, target = self._parse(row["record"])
-            image = decode(content, self._settings.channels)
+            image = self._decode(content)
             if not self._needs_no_resize:
                 image = self._settings.preprocess.tensors(image[None])[0]
             return {"image": image, "label": self._ids(target)}
@@ -104,6 +107,14 @@ class RecordSplit(GraphSplit):
         records = self._records.read(part.start, part.stop).batch(batch_size)
         rows = records.map(no_autograph(lambda batch: {"record": batch}))
         return self._decode_in_parallel(rows, functools.partial(_decode_each, example), batch_size)
+
+    def _decode(self, content: tf.Tensor) -> tf.Tensor:
+        channels, value_range = self._settings.channels, self._features.value_range
+        if not self._features.is_float:
+            return decode(content, channels, value_range)
+        values = tf.bitcast(tf.io.decode_png(content, 4), tf.float32)[None, ..., None]
+        pixels = scale(values, (0, 1) if value_range == DTYPE else value_range, tf)[0]
+        return tf.cast(pixels, tf.uint8) + tf.zeros([channels], tf.uint8)
 
     def _parse(self, record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         image, target = self._features.image, self._features.target
@@ -164,7 +175,7 @@ class MaskRecordSplit(RecordSplit):
             yield np.stack(images), list(masks)
 
     def _image_of_mask(self, content: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
-        image = decode(content, self._settings.channels)
+        image = self._decode(content)
         refuse_unless(
             tf.reduce_all(tf.shape(image)[:2] == tf.shape(mask)),
             f"An image in {self._name} and its mask differ in size once both are upright by their "

@@ -6,6 +6,8 @@ does not depend on the hosts, so neither do the batches, and a host reads only i
 """
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from nlnet.data.loaders.errors import refuse_unless
 from nlnet.data.loaders.sampling import Sampler
 from nlnet.data.loaders.tf_loader import Dataset, Rows, no_autograph
 from nlnet.data.source import Shard
+from nlnet.runs.storage import as_path
 
 _MAX_STREAMS = 64
 _SHUFFLE_BYTES = 2**30  # over all streams
@@ -41,6 +44,14 @@ class Records:
 
     def read(self, start: int, stop: int) -> Dataset:
         return self._read(np.arange(len(self.ranges)), start, stop)
+
+    def first(self, count: int) -> Iterator[bytes]:
+        """The first records, read without a TensorFlow operation, which would fix the devices."""
+        records = (
+            itertools.islice(_read_in_python(each.path), each.skip, each.skip + each.take)
+            for each in self.ranges
+        )
+        return itertools.islice(itertools.chain.from_iterable(records), count)
 
     def epoch(self, sampler: Sampler, epoch: tf.Tensor, start: tf.Tensor, shard: Shard) -> Dataset:
         """A host's records and noise for each step, from the step `start` of the epoch."""
@@ -89,6 +100,13 @@ class Records:
             return records.concatenate(failure).take(count)
 
         return Dataset.from_tensor_slices(needed).flat_map(no_autograph(read))
+
+
+def _read_in_python(path: str) -> Iterator[bytes]:
+    """A record is 8 bytes of length, a checksum of 4, the data, and another checksum."""
+    with as_path(path).open("rb") as file:
+        while head := file.read(12):
+            yield file.read(int.from_bytes(head[:8], "little") + 4)[:-4]
 
 
 def _too_short(path: tf.Tensor) -> tf.Tensor:

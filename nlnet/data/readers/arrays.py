@@ -1,16 +1,16 @@
 """Images with labels or masks in an .npz file."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from nlnet.data import ranges
 from nlnet.data.decoding.images import check_size
 from nlnet.data.decoding.masks import listed
 from nlnet.data.manifest import hash_bytes
-from nlnet.data.preprocess import to_8_bits
+from nlnet.data.preprocess import DTYPE, PER_FILE, ValueRange, to_8_bits
 from nlnet.data.readers import classes, listing
 from nlnet.data.readers.npz import Archive
 from nlnet.data.source import Examples
@@ -47,25 +47,41 @@ class _Arrays:
             )
         return labels.astype(np.int32)
 
-    def pixels(self, rows: np.ndarray, channels: int) -> np.ndarray:
-        pixels = self.archive[self.images_key][rows].reshape(len(rows), *self.shape)
-        pixels = to_8_bits(pixels, self.archive.where(self.images_key))
-        return pixels if self.shape[-1] == channels else pixels.repeat(channels, -1)
+    def values(self, rows: Any) -> np.ndarray:
+        """The stored values of one row or of several, with an axis for the channels."""
+        return self.archive[self.images_key][rows].reshape(*np.shape(rows), *self.shape)
+
+    def pixels(self, rows: np.ndarray, channels: int, value_range: ValueRange) -> np.ndarray:
+        values, name = self.values(rows), self.archive.where(self.images_key)
+        if value_range == PER_FILE:
+            pixels = np.stack([to_8_bits(image, name, value_range) for image in values])
+        else:
+            pixels = to_8_bits(values, name, value_range)
+        return pixels if pixels.shape[-1] == channels else pixels.repeat(channels, -1)
 
     def mask(self, row: int) -> tuple[str, np.ndarray]:
         """A mask's name and stored values."""
         return self.archive.where(f"{self.targets_key}[{row}]"), self.archive[self.targets_key][row]
 
     def fingerprint(self, row: int) -> int:
-        pixels = self.archive[self.images_key][row]
-        # Hash the 8-bit picture, so that saving the array as floats changes nothing.
-        with contextlib.suppress(UserError):
-            pixels = to_8_bits(pixels, self.images_key)
-        return hash_bytes([pixels.tobytes()])
+        values = self.values(row)
+        if values.dtype.kind == "f" and 0 <= values.min() <= values.max() <= 1:
+            # Saving 8-bit pixels as floats changes nothing.
+            pixels = to_8_bits(values, self.images_key)
+            values = pixels if np.allclose(pixels / 255, values, rtol=1e-3, atol=0) else values
+        return hash_bytes([values.tobytes()])
 
-    def check(self) -> None:
-        images = self.archive[self.images_key]
-        to_8_bits(np.array([images.min(), images.max()]), self.archive.where(self.images_key))
+    def check(self, value_range: ValueRange) -> None:
+        images, name = self.archive[self.images_key], self.archive.where(self.images_key)
+        if value_range == DTYPE and images.dtype.kind == "i":
+            raise UserError(
+                f"{name} is {images.dtype}, which has no usual scale. Save it like the training "
+                "images, or start a new run with data.value_range=LOW,HIGH."
+            )
+        rows = images.reshape(self.count, -1)
+        extremes = np.array([rows.min(1).argmin(), rows.max(1).argmax()])
+        for row in extremes:
+            self.pixels(row[None], self.shape[-1], value_range)
         if self.masks:
             self.masks.check_foreground(map(self.mask, range(self.count)))
 
@@ -76,9 +92,14 @@ class ArrayTable(Table):
     has_file_names = False
 
     def __init__(
-        self, arrays: Mapping[str, _Arrays], class_names: tuple[str, ...], ids: list[int]
+        self,
+        arrays: Mapping[str, _Arrays],
+        class_names: tuple[str, ...],
+        ids: list[int],
+        value_range: ValueRange | None,
     ) -> None:
         """`ids` gives the class id for each id that the file stores."""
+        self._value_range = value_range
         self._ids = np.array(ids, np.int32)
         super().__init__({split: self._rows(each) for split, each in arrays.items()}, class_names)
 
@@ -101,24 +122,40 @@ class ArrayTable(Table):
     def examples(
         self, indices: Mapping[str, np.ndarray], labels: np.ndarray, channels: int
     ) -> dict[str, Examples]:
+        value_range = self._value_range or self._measure(indices.get("train", ()))
+        self.settings["data.value_range"] = value_range
         return {
             split: ArrayExamples(
-                [self.rows[i].image for i in rows], labels[rows], channels, self._ids
+                [self.rows[i].image for i in rows], labels[rows], channels, self._ids, value_range
             )
             for split, rows in indices.items()
         }
+
+    def _measure(self, indices: Any) -> ValueRange:
+        places = [self.rows[indices[n]].image for n in ranges.spread(len(indices))]
+        samples = {
+            arrays.archive.where(f"{arrays.images_key}[{row}]"): ranges.sample(arrays.values(row))
+            for arrays, row in places
+            if arrays.archive.header(arrays.images_key)[1] not in (np.uint8, bool)
+        }
+        return ranges.choose(samples)
 
 
 class ArrayExamples(Examples):
     """Rows of arrays. They come from several only if rows were moved after a run began."""
 
     def __init__(
-        self, places: list[tuple[_Arrays, int]], labels: np.ndarray, channels: int, ids: np.ndarray
+        self,
+        places: list[tuple[_Arrays, int]],
+        labels: np.ndarray,
+        channels: int,
+        ids: np.ndarray,
+        value_range: ValueRange,
     ) -> None:
         self._arrays = list(dict.fromkeys(arrays for arrays, _ in places))
         self._array_of = np.array([self._arrays.index(arrays) for arrays, _ in places])
         self._rows = np.array([row for _, row in places])
-        self._labels, self._ids = labels, ids
+        self._labels, self._ids, self._value_range = labels, ids, value_range
         self._keeps_ids = np.array_equal(ids, np.arange(len(ids)))
         for arrays in self._arrays:
             if arrays.shape[-1] not in (1, channels):
@@ -138,7 +175,7 @@ class ArrayExamples(Examples):
 
     def image(self, index: int) -> np.ndarray:
         arrays = self._arrays[self._array_of[index]]
-        return arrays.pixels(self._rows[[index]], self.shape[-1])[0]
+        return arrays.pixels(self._rows[[index]], self.shape[-1], self._value_range)[0]
 
     def target(self, index: int) -> Any:
         arrays = self._arrays[self._array_of[index]]
@@ -153,12 +190,13 @@ class ArrayExamples(Examples):
         images = np.empty((len(indices), *self.shape), np.uint8)
         for number in np.unique(self._array_of[indices]):
             mine = self._array_of[indices] == number
-            images[mine] = self._arrays[number].pixels(self._rows[indices[mine]], self.shape[-1])
+            arrays, rows = self._arrays[number], self._rows[indices[mine]]
+            images[mine] = arrays.pixels(rows, self.shape[-1], self._value_range)
         return images, self._labels[indices]
 
     def check(self) -> None:
         for arrays in self._arrays:
-            arrays.check()
+            arrays.check(self._value_range)
         if self._arrays[0].masks:
             for index in range(len(self)):
                 self.target(index)
@@ -168,8 +206,10 @@ def read(path: str, options: ReadOptions) -> ArrayTable:
     archive = Archive(path)
     found, stored_names = _find_arrays(archive, options), _stored_names(archive)
     if options.masks:
-        return ArrayTable(found, *_mask_classes(path, stored_names, options))
-    return ArrayTable(found, *_label_classes(path, stored_names, options, found))
+        return ArrayTable(found, *_mask_classes(path, stored_names, options), options.value_range)
+    return ArrayTable(
+        found, *_label_classes(path, stored_names, options, found), options.value_range
+    )
 
 
 def _mask_classes(
@@ -241,10 +281,8 @@ def _image_shape(archive: Archive, key: str) -> tuple[int, tuple[int, ...]]:
             f"{archive.where(key)} has the shape {shape}. Put the channels, {MAX_CHANNELS} at "
             "most, last: images.transpose(0, 2, 3, 1)."
         )
-    if dtype != np.uint8 and dtype.kind != "f":
-        raise UserError(
-            f"{archive.where(key)} is {dtype}. Save images as uint8, or as floats from 0 to 1."
-        )
+    if dtype.kind not in "buif":
+        raise UserError(f"{archive.where(key)} is {dtype}. Save images as integers or floats.")
     check_size(archive.where(key), height, width)
     return count, (height, width, channels)
 

@@ -1,16 +1,24 @@
 """Finds or prepares a TensorFlow Datasets data set, and works out what its records hold."""
 
+import contextlib
 import functools
+import io
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
 import tensorflow_datasets as tfds
+from google.protobuf.message import DecodeError
 
 from nlnet.config import Config
+from nlnet.data import ranges
 from nlnet.data.decoding import masks
+from nlnet.data.decoding.images import read_values
 from nlnet.data.loaders.record_loader import Features, MaskIds, MaskRecordSplit, RecordSplit
 from nlnet.data.loaders.records import FileRange, Records
 from nlnet.data.loaders.settings import LoaderSettings
+from nlnet.data.preprocess import ValueRange
 from nlnet.data.readers import classes
 from nlnet.data.source import Source
 from nlnet.errors import UserError
@@ -37,15 +45,36 @@ def open_tfds(config: Config) -> Source:
         target = _feature(info, tfds.features.ClassLabel, "label")
         classes.check_count(info.features[target].num_classes or 0, info.name)
         names = tuple(info.features[target].names)
-    features = Features(image, target, info.features[image].shape[:2])
-    splits = {}
-    for name, spec in _split_specs(info, config.data.val_fraction).items():
-        whole = info.splits[spec.partition("[")[0]]
-        files = info.splits[spec].file_instructions
-        ranges = [FileRange(str(file.filename), file.skip, file.take) for file in files]
-        records = Records(ranges, whole.num_bytes // whole.num_examples + 1)
-        splits[name] = create_split(f"{info.name}'s {name} split", records, features, settings)
-    return Source(names, 3, splits)
+    specs = _split_specs(info, config.data.val_fraction)
+    records = {name: _records(info, spec) for name, spec in specs.items()}
+    dtype, size = info.features[image].np_dtype, info.features[image].shape[:2]
+    value_range = config.data.value_range or _measure(records["train"], image, dtype)
+    features = Features(image, target, size, value_range, dtype == np.float32)
+    splits = {
+        name: create_split(f"{info.name}'s {name} split", each, features, settings)
+        for name, each in records.items()
+    }
+    return Source(names, 3, splits, settings={"data.value_range": value_range})
+
+
+def _records(info: Any, spec: str) -> Records:
+    whole, files = info.splits[spec.partition("[")[0]], info.splits[spec].file_instructions
+    parts = [FileRange(str(file.filename), file.skip, file.take) for file in files]
+    return Records(parts, whole.num_bytes // whole.num_examples + 1)
+
+
+def _measure(records: Records, key: str, dtype: Any) -> ValueRange:
+    """The value range of the first records, which are in the order of a hash."""
+    samples = {}
+    with contextlib.suppress(OSError, DecodeError):  # Damage is reported when the split is read.
+        for number, record in enumerate(records.first(ranges.MAX_IMAGES * (dtype != np.uint8))):
+            content = tf.train.Example.FromString(record).features.feature[key].bytes_list.value[0]
+            name = f"Record {number} of {records.ranges[0].path}"
+            values = read_values(name, io.BytesIO(content))
+            if dtype == np.float32:
+                values = values._replace(bands=values.bands.view(np.float32))
+            samples[name] = values.sample(3)
+    return ranges.choose(samples)
 
 
 def _prepared_builder(name: str, path: str) -> Any:

@@ -5,13 +5,14 @@ from pathlib import Path
 import tensorflow as tf
 
 from nlnet.data.decoding.tensorflow import decode
+from nlnet.data.preprocess import DTYPE, PER_FILE, scale
 from nlnet.runtime import onednn
 from nlnet.serving.formats import graph
 from nlnet.serving.formats.exportable import Exportable
 
 
 def write(exportable: Exportable, path: Path) -> None:
-    model, channels, answers = exportable
+    model, channels, answers, value_range = exportable
     preprocess, network = answers.preprocess, graph.trace_network(exportable, None)
 
     def answer(inputs: tf.Tensor, sizes: tf.Tensor) -> graph.Outputs:
@@ -24,8 +25,14 @@ def write(exportable: Exportable, path: Path) -> None:
     def from_pixels(images: tf.Tensor) -> graph.Outputs:
         return answer(preprocess.tensors(images), tf.shape(images)[None, 1:3])
 
+    def from_values(images: tf.Tensor) -> graph.Outputs:
+        return from_pixels(tf.cast(scale(images, value_range, tf), tf.uint8))
+
+    def from_volume(slices: tf.Tensor) -> graph.Outputs:
+        return from_pixels(tf.cast(scale(slices[None], value_range, tf)[0], tf.uint8))
+
     def load(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        image = decode(file, channels)
+        image = decode(file, channels, value_range)
         return preprocess.tensors(image[None])[0], tf.shape(image)[:2]
 
     def from_files(files: tf.Tensor) -> graph.Outputs:
@@ -35,10 +42,16 @@ def write(exportable: Exportable, path: Path) -> None:
     # A folder's name need not be UTF-8, but clients decode these.
     names = [name.encode(errors="backslashreplace") for name in answers.class_names]
     class_names = tf.function(lambda: {"class_names": tf.constant(names)}, autograph=False)
+    shape = (None, None, None, channels)
     signatures = {
-        "serving_default": graph.trace(from_pixels, (None, None, None, channels)),
+        "serving_default": graph.trace(from_pixels, shape),
         "class_names": class_names.get_concrete_function(),
     }
+    if value_range != DTYPE:
+        signatures["serving_uint8"] = signatures["serving_default"]
+        signatures["serving_default"] = graph.trace(from_values, shape, tf.float32)
+    if value_range == PER_FILE:
+        signatures["serving_volume"] = graph.trace(from_volume, shape, tf.float32)
     if channels in (1, 3):  # Other images are multi-band TIFFs, which TensorFlow cannot decode.
         signatures["serving_bytes"] = graph.trace(from_files, (None,), tf.string)
     tf.saved_model.save(graph.variables_of(model), str(path.parent), signatures)

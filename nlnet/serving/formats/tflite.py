@@ -6,23 +6,27 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.lite.python.convert_phase import ConverterError
 
-from nlnet.data.preprocess import Size, resize_taps, round_to_uint8
+from nlnet.data.preprocess import DTYPE, Size, resize_taps, round_to_uint8, scale
 from nlnet.errors import UserError
 from nlnet.serving.formats import graph
 from nlnet.serving.formats.exportable import Exportable
 
 
 def write(exportable: Exportable, path: Path) -> None:
-    model, channels, answers = exportable
+    model, channels, answers, value_range = exportable
     preprocess, size = answers.preprocess, answers.fixed_size
     network = graph.trace_network(exportable, 1)
 
     def from_pixels(images: tf.Tensor) -> graph.Outputs:
-        crop = preprocess.center_box(*size).crop(_require_shape(tf.cast(images, tf.float32)))
+        images = _require_shape(tf.cast(images, tf.float32))
+        pixels = images if value_range == DTYPE else scale(images, value_range, tf)
+        crop = preprocess.center_box(*size).crop(pixels)
         logits = network(round_to_uint8(_resize(crop, preprocess.size)))
         return graph.outputs(answers.output_logits(logits, np.array([size], np.int32)))
 
-    signature = graph.trace(from_pixels, (1, *size, channels))
+    signature = graph.trace(
+        from_pixels, (1, *size, channels), tf.uint8 if value_range == DTYPE else tf.float32
+    )
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [signature], graph.variables_of(model)
     )

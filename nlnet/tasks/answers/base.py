@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from nlnet.config import Config
-from nlnet.data.decoding.images import read_image
 from nlnet.data.decoding.inspection import inspect
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.preprocess import Preprocess, Size
 from nlnet.ops.types import Tensor
 from nlnet.support.threads import CORES
@@ -22,6 +22,7 @@ Advance = Callable[[float], None]  # counts finished inputs, or fractions of one
 
 
 class Network(Protocol):
+    pixels: PixelReader
     channels: int
 
     def run(
@@ -57,11 +58,11 @@ class Answers(abc.ABC):
     ) -> dict[str, Any]:
         """The result of `Predictor.predict`. Each item is an input after its index."""
 
-    def check_file(self, path: str, channels: int, decode: bool = False) -> None:
+    def check_file(self, path: str, pixels: PixelReader, decode: bool = False) -> None:
         """Raises a UserError for a bad input file. Only `decode` finds damage in its middle."""
-        inspect(path)
+        pixels.check(path, inspect(path))
         if decode:
-            read_image(path, channels)
+            pixels.read(path)
 
     @abc.abstractmethod
     def write(

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from nlnet.data.decoding.images import read_image
 from nlnet.data.preprocess import Size
 from nlnet.support.tables import write_csv
 from nlnet.tasks.answers import base
@@ -45,7 +44,7 @@ class LabelAnswers(Answers):
             header += [f"{column}_{rank}" for column in _COLUMNS]
 
         def load(file: InputFile) -> tuple[str, np.ndarray] | None:
-            image = inputs.read(file, read_image, network.channels)
+            image = inputs.read(file, network.pixels.read)
             return None if image is None else (file.name, image)
 
         def rows() -> Iterator[list[object]]:

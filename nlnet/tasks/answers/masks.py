@@ -10,10 +10,9 @@ import numpy as np
 
 from nlnet.config import Config
 from nlnet.data.decoding.contrast import read_slices
-from nlnet.data.decoding.images import read_image
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.decoding.volumes import NIFTI_SUFFIXES, Volume, is_volume, open_volume
-from nlnet.data.preprocess import DTYPE, Size
+from nlnet.data.preprocess import Size
 from nlnet.errors import UserError
 from nlnet.ops.types import Tensor
 from nlnet.support.threads import read_ahead
@@ -32,7 +31,6 @@ class MaskAnswers(Answers):
     def __init__(self, config: Config, class_names: tuple[str, ...]) -> None:
         super().__init__(config, class_names)
         self.tile = config.data.tile_size  # 0 if the network sees images whole
-        self._value_range = config.data.value_range or DTYPE
         self._format1 = config.data.mask_encoding == "format1"
 
     def predict(
@@ -61,7 +59,7 @@ class MaskAnswers(Answers):
             return arrays
 
         def label_volume(path: str) -> dict[str, np.ndarray]:
-            slices, volume = self._read_volume(path, network.channels)
+            slices, volume = self._read_volume(path, network.pixels)
             parts = list(self._segment(network, _untagged, slices, tta, collect))
             return {key: volume.as_stored(np.stack([p.pop(key) for p in parts])) for key in layout}
 
@@ -71,11 +69,11 @@ class MaskAnswers(Answers):
         results = [label_volume(path) if path else next(labelled) for path in paths]
         return {key: [arrays[key] for arrays in results] for key in layout}
 
-    def check_file(self, path: str, channels: int, decode: bool = False) -> None:
+    def check_file(self, path: str, pixels: PixelReader, decode: bool = False) -> None:
         if is_volume(path):
-            self._read_volume(path, channels)  # Only reading a volume shows that it is whole.
+            self._read_volume(path, pixels)  # Only reading a volume shows that it is whole.
         else:
-            super().check_file(path, channels, decode)
+            super().check_file(path, pixels, decode)
             georeferencing(path)
 
     def write(
@@ -99,7 +97,7 @@ class MaskAnswers(Answers):
         images = [file for file in inputs.files if file not in volumes]
 
         def load(file: InputFile) -> tuple[tuple[InputFile, np.ndarray], np.ndarray] | None:
-            image = inputs.read(file, read_image, network.channels)
+            image = inputs.read(file, network.pixels.read)
             return None if image is None else ((file, thumbnail(image)), image)
 
         def save(tag: tuple[InputFile, np.ndarray], size: Size, bands: Bands) -> None:
@@ -110,7 +108,7 @@ class MaskAnswers(Answers):
         for _ in self._segment(network, load, images, tta, save):
             pass
         for file in sorted(volumes):
-            if (scan := inputs.read(file, self._read_volume, network.channels)) is not None:
+            if (scan := inputs.read(file, self._read_volume, network.pixels)) is not None:
                 slices, volume = scan
                 masks = self._segment_slices(network, slices, tta, advance)
                 outputs[file].write_volume(masks, slices, volume)
@@ -132,9 +130,9 @@ class MaskAnswers(Answers):
         tf.debugging.assert_equal(sizes, sizes[0], "The images of a request need the same shape.")
         return tf.image.resize(logits, sizes[0])
 
-    def _read_volume(self, path: str, channels: int) -> tuple[np.ndarray, Volume]:
+    def _read_volume(self, path: str, pixels: PixelReader) -> tuple[np.ndarray, Volume]:
         volume = open_volume(path, self._format1)
-        return read_slices(volume, PixelReader(channels, self._value_range)), volume
+        return read_slices(volume, pixels), volume
 
     def _segment_slices(
         self, network: Network, slices: np.ndarray, tta: bool, advance: Advance
