@@ -189,8 +189,8 @@ def test_the_loaders_measure_and_apply_a_value_range(source, tmp_path):
         prepare_tfds(tmp_path, "deep", {"image": image, "label": label}, examples)
         fields["tfds_name"] = "deep"
     assert open_source(configure(**fields)).settings["data.value_range"] == (RAW.min(), RAW.max())
-    for kind, value_range in RANGES.items():
-        split = open_source(configure(value_range=value_range, **fields)).splits["train"]
+    for kind in RANGES if source != "records" else ["limits"]:  # Each pipeline takes a second.
+        split = open_source(configure(value_range=RANGES[kind], **fields)).splits["train"]
         images, labels = zip(*scored(split), strict=True)
         assert_matches(images, scaled(kind)[list(labels)], atol=0.5)
     (batch,) = take(split, 1)

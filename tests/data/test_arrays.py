@@ -80,7 +80,10 @@ def test_other_data_is_matched_by_name(saved):
         ({"images": IMAGES, "labels": LABELS.astype(object)}, "could run code"),
         ({"images": IMAGES.transpose(0, 3, 1, 2), "labels": LABELS}, "transpose"),
         ({"images": IMAGES.astype(str), "labels": LABELS}, "integers or floats"),
-        ({"images": IMAGES - 1.0, "labels": LABELS}, "Scale them"),
+        (
+            {"x_train": IMAGES, "y_train": LABELS, "x_val": IMAGES * 1.0, "y_val": LABELS},
+            "Scale them",
+        ),
         ({"images": IMAGES, "masks": MASKS + 1}, r"masks\[0\] in .* holds the ids 3"),
         ({"images": IMAGES, "masks": MASKS // 255 * 255}, "foreground would be ignored"),
     ],

@@ -1,0 +1,207 @@
+"""Value ranges, bands and pages, as `read_catalog` gives them."""
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from nlnet.data import ranges, read_catalog
+from nlnet.data.decoding.images import is_image, read_header, read_image, read_values
+from nlnet.data.decoding.inspection import complaints, inspect
+from nlnet.data.preprocess import to_8_bits
+from nlnet.errors import UserError
+from tests.data.helpers import configure, encoded, noise, photo, write
+
+PHOTO = photo()
+BANDS = {"photometric": "minisblack", "planarconfig": "contig"}
+
+
+def uniform(low, high, dtype=np.float32, channels=1, seed=0):
+    return np.random.default_rng(seed).uniform(low, high, (40, 40, channels)).astype(dtype)
+
+
+def with_corner(values, fill, side=20):
+    values[:side, :side] = fill
+    return values
+
+
+def catalog(folder, train, val=(), options=BANDS, **fields):
+    for split, images in {"train": train, "val": val}.items():
+        for n, values in enumerate(images):
+            path = write(folder / split / str(n % 2) / f"{n}.tif")
+            tifffile.imwrite(path, values.squeeze(), **options if values.shape[-1] > 1 else {})
+    return read_catalog(configure(path=folder, val_fraction=0.0, **fields))
+
+
+def test_the_range_comes_from_the_training_split_alone(tmp_path):
+    train = [uniform(700, 1701, np.uint16, 13, seed) for seed in range(2)]
+    found = catalog(tmp_path, train, val=[uniform(0, 9000, np.uint16, 13)])
+    assert (found.channels, found.settings["data.value_range"]) == (13, (700, 1700))
+    np.testing.assert_allclose(found.splits["train"].image(0), (train[0] - 700) * 0.255, atol=0.51)
+    assert found.splits["val"].image(0).max() == 255
+
+
+@pytest.mark.parametrize(
+    ("values", "low", "high"),
+    [
+        (uniform(-30, -5), -30, -5),
+        (uniform(0, 0.02), 0, 0.02),
+        (uniform(-1000, 400, np.int16), -1000, 400),
+        (with_corner(uniform(0, 4095, np.uint16), 60_000, side=2), 0, 4095),
+        (with_corner(uniform(0, 4095, np.uint16), 65535), 0, 4095),
+        (with_corner(uniform(7000, 9000, np.uint16), 0), 7000, 9000),
+        (with_corner(with_corner(uniform(3, 9), -9999), -32768, 9), 3, 9),
+        *((with_corner(uniform(3, 9), fill), 3, 9) for fill in (np.nan, np.inf, -3.4e38)),
+    ],
+)
+def test_data_keeps_its_contrast_whatever_lies_beside_it(values, low, high):
+    limits = ranges.choose({"a": ranges.sample(values)})
+    black, white = to_8_bits(np.array([[low], [high]], values.dtype), "a", limits).ravel()
+    assert black < 55 and white - black > 200
+
+
+def test_a_declared_no_data_value_is_not_measured(tmp_path):
+    values = with_corner(uniform(100, 200, np.uint16, 2), 290)
+    found = catalog(tmp_path, [values] * 2, options=BANDS | {"extratags": [(42113, "s", 0, "290")]})
+    assert found.settings["data.value_range"] == (100, 199)
+
+
+def test_only_bands_that_need_it_get_their_own_range():
+    bands = np.dstack([uniform(0, 21, np.uint16), uniform(500, 4001, np.uint16)])
+    np.testing.assert_allclose(ranges.measure([ranges.sample(bands)]), (0, 20, 500, 4000), atol=3)
+    colours = np.dstack([uniform(0, 3000), uniform(0, 4000)])
+    np.testing.assert_allclose(ranges.measure([ranges.sample(colours)]), (0, 4000), atol=3)
+
+
+def test_rare_objects_on_a_flat_background_keep_their_contrast():
+    values = np.zeros((40, 40, 1), np.uint16)
+    values[0, :4, 0] = 1000, 2000, 3000, 4000
+    assert ranges.measure([ranges.sample(values)]) == (0, 4000)
+
+
+def test_data_that_fills_its_type_is_scaled_by_the_type(tmp_path):
+    wide, floats = uniform(0, 65535, np.uint16), uniform(0.1, 0.9)
+    found = catalog(tmp_path / "clean", [wide, floats])
+    assert found.settings["data.value_range"] == "dtype"
+    np.testing.assert_array_equal(found.splits["train"].image(0)[..., :1], wide >> 8)
+    np.testing.assert_array_equal(to_8_bits(wide, "it", (0, 65535)), wide >> 8)
+    expected = np.rint(floats * 255)
+    found = catalog(tmp_path / "gaps", [with_corner(floats, np.nan, 4)] * 2)
+    np.testing.assert_array_equal(
+        found.splits["train"].image(0)[..., :1], with_corner(expected, 0, 4)
+    )
+
+
+def test_8_bit_files_are_never_rescaled(tmp_path):
+    dim = uniform(10, 20, np.uint8)
+    for value_range in (None, (10, 20), "per_file"):
+        found = catalog(tmp_path, [dim, uniform(0, 900, np.uint16)], value_range=value_range)
+        np.testing.assert_array_equal(found.splits["train"].image(0)[..., :1], dim)
+        assert found.splits["train"].image(1).max() == 255
+
+
+def test_integers_beside_fractions_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"0.tif holds integers.*value_range=per_file"):
+        catalog(tmp_path, [uniform(0, 4095, np.uint16), uniform(0, 1)])
+
+
+def test_a_validation_file_with_other_bands_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"val/0/0.tif has 3 channels, but the network takes 5"):
+        catalog(tmp_path, [noise(8, 8, channels=5)] * 2, val=[noise(8, 8)])
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_16_bit_pngs_keep_their_low_bytes(channels, tmp_path):
+    values = uniform(0, 65535, np.uint16, channels)
+    path = write(tmp_path / "a.png", imagecodecs.png_encode(values))
+    np.testing.assert_array_equal(read_values(path).bands, values)
+
+
+@pytest.mark.parametrize("channels", [3, 5])
+@pytest.mark.parametrize("kind", ["imagej", "ome", "unnamed"])
+def test_channels_in_pages_are_channels(kind, channels, tmp_path):
+    values, path = noise(20, 24, channels=channels), tmp_path / "a.tif"
+    if kind == "unnamed":
+        tifffile.imwrite(path, values, photometric="minisblack")
+    else:
+        planes, metadata = np.moveaxis(values, -1, 0), {"axes": "CYX"}
+        tifffile.imwrite(path, planes, metadata=metadata, photometric="minisblack", **{kind: True})
+    assert inspect(str(path))[1:4] == (20, 24, channels)
+    np.testing.assert_array_equal(read_image(path, channels), values)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_overview_is_no_page(order, tmp_path):
+    first, second = [Image.fromarray(PHOTO), Image.fromarray(PHOTO).reduce(2)][::order]
+    first.save(tmp_path / "a.tif", save_all=True, append_images=[second])
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif"), PHOTO)
+
+
+@pytest.mark.parametrize("second", [PHOTO[::-1], PHOTO[1:]], ids=["same size", "other size"])
+def test_several_pages_are_never_just_the_first(second, tmp_path):
+    path = tmp_path / "a.tif"
+    Image.fromarray(PHOTO).save(path, save_all=True, append_images=[Image.fromarray(second)])
+    assert read_header(path).slices == 2
+    for read in (inspect, read_image):
+        with pytest.raises(UserError, match=r"a.tif is a stack of 2 pages"):
+            read(path)
+
+
+def test_infrared_marked_as_alpha_does_not_fade_rgb_but_transparency_does(tmp_path):
+    infrared = write(tmp_path / "a", encoded(np.dstack([PHOTO, photo(seed=1)[..., 0]]), "TIFF"))
+    np.testing.assert_array_equal(read_image(infrared), PHOTO)
+    alpha = with_corner(np.full((24, 32), 255, np.uint8), 0)
+    cut_out = write(tmp_path / "b", encoded(np.dstack([PHOTO, alpha]), "TIFF"))
+    np.testing.assert_array_equal(read_image(cut_out), with_corner(PHOTO.copy(), 255))
+
+
+def zeroed_scan_header(content):
+    end = content.index(b"\xff\xda") + 14
+    return content[: end - 3] + bytes(3) + content[end:]
+
+
+JPEG = encoded(noise(96, 96), "JPEG", quality=95)
+PROGRESSIVE = encoded(noise(96, 96), "JPEG", quality=95, progressive=True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        JPEG[:-2],
+        JPEG[:-1],
+        PROGRESSIVE[:-2],
+        zeroed_scan_header(JPEG),
+        zeroed_scan_header(JPEG)[:-2],
+    ],
+    ids=["no end", "half an end", "progressive", "scan header", "both"],
+)
+def test_a_jpeg_with_all_its_pixels_is_read_quietly(content, tmp_path, capfd):
+    path = str(write(tmp_path / "a.jpg", content))
+    np.testing.assert_array_equal(read_image(path), read_image(write(tmp_path / "b.jpg", JPEG)))
+    assert not inspect(path).ordinary  # TensorFlow's decoder would fail or print a warning.
+    assert (complaints(path), capfd.readouterr().err) == ([], "")
+
+
+@pytest.mark.parametrize("content", [JPEG, PROGRESSIVE], ids=["baseline", "progressive"])
+def test_a_jpeg_that_lacks_pixels_is_refused_or_named(content, tmp_path):
+    with pytest.raises(UserError, match="truncated"):
+        inspect(str(write(tmp_path / "a.jpg", content[:-30])))
+    zeroed = write(tmp_path / "a.jpg", JPEG[:3000] + bytes(4096) + JPEG[7096:])
+    assert complaints(zeroed)[0].startswith("Corrupt JPEG data")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "format"),
+    [
+        ("a.jpg", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        ("a", bytes(128) + b"DICM", "DICOM"),
+        ("a.NEF", encoded(PHOTO, "TIFF"), "camera RAW"),
+        ("a.cr3", b"\0\0\0\x18ftypcrx ", "camera RAW"),
+    ],
+    ids=["HEIC", "DICOM", "NEF", "CR3"],
+)
+def test_other_formats_are_named(name, content, format, tmp_path):
+    assert is_image(path := str(write(tmp_path / name, content)))
+    with pytest.raises(UserError, match=f"{name} is a {format}.* it to"):
+        inspect(path)
