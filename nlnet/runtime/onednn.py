@@ -41,7 +41,9 @@ def _is_slow(config: Config) -> bool:
     devices = config.runtime.cpu_devices * cluster.tensorflow_workers()
     images = train.batch_size // train.accumulate // devices
     images = min(images, train.micro_batch_size or images)
-    return images < FEWEST_IMAGES or _smallest_map(config) < _KERNEL_SIDE
+    return images < FEWEST_IMAGES or (
+        not config.model.file and _smallest_map(config) < _KERNEL_SIDE
+    )
 
 
 def _smallest_map(config: Config) -> int:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -16,10 +17,11 @@ ROOT = Path(__file__).parents[2]
 AWKWARD = "--workdir=a  b/$(touch injected); 'c' \"d\" \\ *\né"
 PATIENCE = 60
 
-# Stands for nlnet and for the server. Each runs until SIGTERM, or until `finish` holds a status.
+# Stands for nlnet and for the server. Each runs until a signal, or until `finish` holds a status.
 PROGRAM = f"""#!{sys.executable} -S
 import json, os, signal, sys, time
-signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+for number in signal.SIGINT, signal.SIGTERM:
+    signal.signal(number, lambda number, _: print("Saved") or sys.exit(128 + number))
 folder, is_server = os.environ["FOLDER"], sys.argv[1] == "-m"
 if is_server and os.environ.get("BROKEN_SERVER") == os.environ["WORKER"]:
     sys.exit("The port is taken")
@@ -57,6 +59,12 @@ for pid in "${started[@]}"; do wait "$pid" || status=$?; done
 exit "${status:-0}"
 """
 
+# Like `ssh -tt HOST COMMAND`: the command gets a terminal, which hangs up if this program ends.
+SSH = f"""#!{sys.executable} -S
+import os, pty, sys
+sys.exit(os.waitstatus_to_exitcode(pty.spawn(["bash", "-c", sys.argv[3]])))
+"""
+
 INSTALL = """#!/bin/sh
 echo "$WORKER $1" >>"$FOLDER/installs"
 mkdir -p "$VENV/bin"
@@ -77,7 +85,7 @@ class Machines:
         self.folder, self.checkout = folder, folder / "checkout"
         self.env = {"PATH": f"{folder}:{os.environ['PATH']}", "FOLDER": str(folder), "HOSTS": "1"}
         write_program(folder / "gcloud", GCLOUD)
-        write_program(folder / "ssh", '#!/bin/sh\nexec bash -c "$3"')
+        write_program(folder / "ssh", SSH)
         write_program(folder / "nlnet", PROGRAM)
         shutil.copytree(ROOT / "scripts", self.checkout / "scripts")
         shutil.copy(ROOT / "pyproject.toml", self.checkout)
@@ -156,6 +164,15 @@ def test_each_host_gets_its_place_in_the_cluster(machines):
         }
         assert record["JAX_COORDINATOR_ADDRESS"] == "one:23456"
         assert record["JAX_NUM_PROCESSES"] == "2"
+
+
+def test_ctrl_c_reaches_each_hosts_trainer_so_that_it_can_save(machines):
+    with machines.start("launch_hosts.sh", "one,two", AWKWARD) as started:
+        for _ in range(2):
+            read_until(started, "Training")
+        os.killpg(started.pid, signal.SIGINT)
+        assert started.stdout.read().count("Saved") == 2
+    assert started.returncode == 130
 
 
 def test_a_job_survives_its_connection_and_a_second_launch_attaches(tpu):

@@ -19,6 +19,7 @@ from nlnet.training.engines.tf_strategy import create_strategy
 from nlnet.training.restore import model_in
 from nlnet.training.step import TrainingStep, infer
 from tests.training import tpu_tracing
+from tests.training.small import network
 
 ONE_CLUSTER = (1, [])
 
@@ -95,10 +96,11 @@ def test_a_pod_refuses_data_that_needs_python():
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [
-        ("quickstart", {"model.nlconv": True, "model.nlpool": True, "train.accumulate": 2}),
+        ("quickstart", {"model.nlconv_stages": (2,), "model.nlpool": True, "train.accumulate": 2}),
         ("rectangles:tsc_net", {"model.depth": 2, "train.sync_batch_norm": True}),
+        ("quickstart", {"model.file": "own.keras", "train.mixup": 1, "train.cutmix": 1}),
     ],
-    ids=["resnet", "tsc_net"],
+    ids=["resnet", "tsc_net", "dropout"],
 )
 def test_each_step_is_one_tpu_cluster_with_no_host_fallback(engine, monkeypatch, name, overrides):
     small = {"model.width": 2, "data.image_size": 32, "data.examples": 16, "train.batch_size": 8}
@@ -106,7 +108,10 @@ def test_each_step_is_one_tpu_cluster_with_no_host_fallback(engine, monkeypatch,
     source = open_source(config)
     classes, train = len(source.class_names), source.splits["train"]
     assert engine.describe() == "2 TPU, tensorflow, bfloat16"
-    model = model_in(engine.precision, config, classes, source.channels)
+    if config.model.file:
+        model = network(classes)
+    else:
+        model = model_in(engine.precision, config, classes, source.channels)
     step = TrainingStep(model, create_task(config, classes), engine)
     engine.place(step.initial_state())
 
@@ -158,7 +163,15 @@ def test_the_tpu_wheels_cpu_gets_the_same_gradient_without_xla(monkeypatch, opti
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [
-        ("imagenet:resnet18_both", {"data.crop": "padded", "train.mixup": 1, "train.cutmix": 1}),
+        (
+            "imagenet:resnet18_both",
+            {
+                "model.nlconv_stages": (2,),
+                "data.crop": "padded",
+                "train.mixup": 1,
+                "train.cutmix": 1,
+            },
+        ),
         ("segment", {"model.depth": 2, "data.scale": 1.3, "data.color_jitter": 0.1}),
     ],
     ids=["resnet", "tsc_net"],
