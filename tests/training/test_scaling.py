@@ -6,6 +6,7 @@ Starting a framework takes most of the time, so each process runs several comman
 import json
 import shutil
 
+import keras
 import numpy as np
 import pytest
 
@@ -18,6 +19,7 @@ ROUNDING = 2e-4
 SHORT = {"train.steps": 5, "train.clip_norm": 0.5}
 ACCUMULATED = SHORT | {"train.accumulate": 2}
 SYNCHRONISED = SHORT | {"train.sync_batch_norm": True}
+HUGE = {"train.batch_size": 4096, "data.examples": 4096}
 TWO_DEVICES = {"runtime.cpu_devices": 2}
 OTHER = {"tensorflow": "jax", "jax": "tensorflow"}
 BOTH_ENGINES = pytest.mark.parametrize("engine", OTHER)
@@ -42,12 +44,22 @@ from jax._src import xla_bridge
 assert xla_bridge.backends_are_initialized() == {on_jax}, "Only the engine may take devices."
 print("The first command has ended.", flush=True)
 """
-RESNET = {"model.width": 2, "data.examples": 32, "train.batch_size": 8, "train.steps": 2}
+SMALL = {"data.examples": 32, "train.batch_size": 8, "train.steps": 2}
+RESNET = {"model.width": 2, "model.nlconv_stages": 2}  # That stage has every kind of site.
 
 
-def resnet_arguments(workdir):
-    options = [f"--config.{name}={value}" for name, value in RESNET.items()]
+def quickstart(workdir, settings):
+    options = [f"--config.{name}={value}" for name, value in (SMALL | settings).items()]
     return ["train", "--config=quickstart", f"--workdir={workdir}", *options]
+
+
+@pytest.fixture(scope="module")
+def cheap(tmp_path_factory):
+    """A network that traces in no time, for tests in which it does not matter."""
+    path = tmp_path_factory.mktemp("network") / "cheap.keras"
+    layers = [keras.layers.Conv2D(32, 3, activation="tanh"), keras.layers.GlobalAveragePooling2D()]
+    keras.Sequential([keras.Input((32, 32, 3)), *layers, keras.layers.Dense(6)]).save(path)
+    return {"model.file": path, "train.log_steps": 1, "train.schedule": "constant"}
 
 
 @pytest.fixture(scope="module")
@@ -65,22 +77,22 @@ def whole_batch(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, accumulated, cheap):
     """What each command gave on a machine with only JAX, and then on one with only TensorFlow.
 
-    Each continues a run that the other engine began on two devices.
+    Each continues a run that the other engine began.
     """
     root = tmp_path_factory.mktemp("machines")
 
-    def run_on(engine, **more):
+    def run_on(engine, steps, **more):
         def train(name, settings):
             return tiny.arguments(root / engine / name, settings | TWO_DEVICES)
 
         named = {
-            "begun": train("begun", SHORT | {"train.steps": 4, "runtime.backend": engine}),
+            "begun": train("begun", SHORT | {"train.steps": steps, "runtime.backend": engine}),
             "synchronised": train("synchronised", SYNCHRONISED),
             "indivisible": train("indivisible", {"train.batch_size": 7}),
-            "too large": train("too large", {"train.batch_size": 4096}),
+            "too large": quickstart(root / engine / "too large", cheap | TWO_DEVICES | HUGE),
         }
         prelude = f"sys.modules[{OTHER[engine]!r}] = None\n{PRELUDE}"
         output, errors = tiny.run([json.dumps(named | more)], prelude=prelude)
@@ -93,13 +105,17 @@ def results(tmp_path_factory):
             "continued": tiny.arguments(workdir, ACCUMULATED),
         }
 
-    assert main(tiny.arguments(root / "tensorflow/here", ACCUMULATED | {"train.steps": 4})) == 0
+    shutil.copytree(accumulated, root / "tensorflow/here")
+    Run.open(root / "tensorflow/here").checkpoints.clear_after(4)
     return {
         "root": root,
         "jax": run_on(
-            "jax", resnet=resnet_arguments(root / "resnet"), **take_over(root / "tensorflow/here")
+            "jax",
+            4,
+            resnet=quickstart(root / "resnet", RESNET),
+            **take_over(root / "tensorflow/here"),
         ),
-        "tensorflow": run_on("tensorflow", **take_over(root / "jax/begun")),
+        "tensorflow": run_on("tensorflow", 5, **take_over(root / "jax/begun")),
     }
 
 
@@ -119,9 +135,7 @@ def assert_same_run(workdir, reference):
 @BOTH_ENGINES
 def test_two_devices_equal_two_micro_batches(engine, results, accumulated):
     assert f"2 CPU, {engine}, float32" in output_of(results, engine, "begun")
-    workdir = results["root"] / engine / "begun"
-    assert main(tiny.arguments(workdir, ACCUMULATED)) == 0
-    assert_same_run(workdir, accumulated)
+    assert_same_run(results["root"] / engine / "begun", accumulated)
 
 
 @BOTH_ENGINES
@@ -151,7 +165,7 @@ def test_a_machine_with_only_the_other_engine_scores_and_continues(
 
 def test_a_resnet_with_both_layers_trains_on_jax_as_on_tensorflow(results, tmp_path):
     output_of(results, "jax", "resnet")
-    assert main(resnet_arguments(tmp_path)) == 0
+    assert main(quickstart(tmp_path, RESNET)) == 0
     tiny.assert_same_state(results["root"] / "resnet", tmp_path, 10 * ROUNDING)
 
 
@@ -163,12 +177,15 @@ def test_batches_that_cannot_run_are_refused(engine, results):
 
 
 @BOTH_ENGINES
-def test_two_workers_equal_two_micro_batches_and_survive_a_death(engine, accumulated, tmp_path):
-    short, endless = tmp_path / "short", shutil.copytree(accumulated, tmp_path / "endless")
+def test_two_workers_equal_two_micro_batches_and_survive_a_death(
+    engine, accumulated, cheap, tmp_path
+):
+    short, endless = tmp_path / "short", tmp_path / "endless"
+    assert main(quickstart(endless, cheap)) == 0
     settings = SHORT | {"runtime.backend": engine}
     prelude = FIRST_COMMAND.format(argv=tiny.arguments(short, settings), on_jax=engine == "jax")
     checkpoints = Run.open(endless).checkpoints
-    argv = tiny.arguments(endless, settings | {"train.steps": 10**6})
+    argv = quickstart(endless, cheap | {"train.steps": 10**6, "runtime.backend": engine})
     with tiny.two_workers(argv, prelude) as (chief, other):
         tiny.wait_until(lambda: checkpoints.steps()[-1] > 8, chief, other)
         other.kill()
@@ -176,9 +193,9 @@ def test_two_workers_equal_two_micro_batches_and_survive_a_death(engine, accumul
     assert "Finished" in output and "Finished" not in others_output
     assert_same_run(short, accumulated)
     assert len(list(short.glob("events.*"))) == 1
-    assert "Resuming from step 5" in output
+    assert "Resuming from step 2" in output
     assert chief.returncode != 0
 
     steps = checkpoints.steps()[-1] + 1
-    assert main(tiny.arguments(endless, SHORT | {"train.steps": steps})) == 0
+    assert main(quickstart(endless, cheap | {"train.steps": steps})) == 0
     assert [record["step"] for record in tiny.history(endless)] == list(range(1, steps + 1))
