@@ -1,7 +1,7 @@
 """Your own images/ and masks/, trained with the recipe of the translated skips paper.
 
-Set data.path, and data.num_classes or data.class_names. The other segmentation configs take the
-recipe from here.
+Set data.path. The other segmentation configs take the recipe from here.
+
 
 Variants: tsc_net, unet, unet_dilation2, unet_dilation3, bnet.
 """
