@@ -1,5 +1,7 @@
 """Value ranges, bands and pages, as `read_catalog` gives them."""
 
+import struct
+
 import imagecodecs
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from nlnet.data.decoding.images import is_image, read_header, read_image, read_v
 from nlnet.data.decoding.inspection import complaints, inspect
 from nlnet.data.preprocess import to_8_bits
 from nlnet.errors import UserError
-from tests.data.helpers import configure, encoded, noise, photo, write
+from tests.data.helpers import configure, encoded, noise, photo, png, write
 
 PHOTO = photo()
 BANDS = {"photometric": "minisblack", "planarconfig": "contig"}
@@ -116,6 +118,9 @@ def test_16_bit_pngs_keep_their_low_bytes(channels, tmp_path):
     values = uniform(0, 65535, np.uint16, channels)
     path = write(tmp_path / "a.png", imagecodecs.png_encode(values))
     np.testing.assert_array_equal(read_values(path).bands, values)
+    header = struct.pack(">2I5B", 1, 1, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 1)  # interlaced
+    write(path, png([values[0, 0].astype(">u2").tobytes()], 1, 1, 16, 0, IHDR=header))
+    np.testing.assert_array_equal(read_values(path).bands, values[:1, :1])
 
 
 @pytest.mark.parametrize("channels", [3, 5])
@@ -202,6 +207,7 @@ def test_a_jpeg_that_lacks_pixels_is_refused_or_named(content, tmp_path):
     ids=["HEIC", "DICOM", "NEF", "CR3"],
 )
 def test_other_formats_are_named(name, content, format, tmp_path):
-    assert is_image(path := str(write(tmp_path / name, content)))
+    path = str(write(tmp_path / name, content))
+    assert is_image(path)
     with pytest.raises(UserError, match=f"{name} is a {format}.* it to"):
         inspect(path)

@@ -337,10 +337,11 @@ def _load(image: Image.Image) -> Image.Image | Values:
 
 def _load_colour_png(image: Image.Image, file: IO[bytes]) -> Values:
     """Pillow keeps only the high bytes of 16-bit colour, so it decodes again for the low ones."""
-    layout, high = image.tile[0].args, np.asarray(upright(image))
+    tile, high = image.tile[0], np.asarray(upright(image))
+    layout, *interlaced = (tile.args,) if isinstance(tile.args, str) else tile.args
+    is_grey = layout == "LA;16B"  # Read as 8-bit RGBA, that gives all four bytes.
     again = Image.open(file, formats=["PNG"])
-    is_grey = layout == "LA;16B"
-    again.tile = [again.tile[0]._replace(args="RGBA" if is_grey else f"{image.mode};16L")]
+    again.tile = [tile._replace(args=("RGBA" if is_grey else f"{image.mode};16L", *interlaced))]
     low = np.asarray(upright(again))
     if is_grey:
         high, low = low[..., ::2], low[..., 1::2]
