@@ -7,6 +7,7 @@ The engine comes first because reading a gs:// path can import Keras.
 import contextlib
 import gc
 import json
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
+
+_LAYER_FIELDS = ("model.nlconv", "model.nlpool")
 
 
 @as_user_errors()
@@ -47,6 +50,12 @@ def train(
         >>> nlnet.train("classify", "runs/photos", {"data.path": "photos", "train.epochs": 8})
     """
     config = configs.load(config, overrides)
+    asks_for_layers = any(config[name] for name in _LAYER_FIELDS if name in _flat(overrides))
+    if asks_for_layers and (model is not None or config.model.file):
+        raise UserError(
+            "model.nlconv and model.nlpool apply to nlnet's own networks. "
+            "To add the layers to yours, use nlnet.models.add_context(model)."
+        )
     runtime.select(config.runtime, train_config=config)
     runtime.start()
     from nlnet.training.trainer import train_run
@@ -171,7 +180,8 @@ def export(
         >>> nlnet.export("runs/photos", "exported", format="tflite")
     """
     needs_tensorflow = format in serving.FORMATS and serving.FORMATS[format].needs_tensorflow
-    runtime.select(configs.runtime_settings({}), needs_tensorflow=needs_tensorflow)
+    settings = configs.runtime_settings({})
+    runtime.select(settings, needs_tensorflow=needs_tensorflow, needs_device=False)
     run = _open_run(workdir)
     runtime.start()
     serving.export_run(run, _path("out", out), format, checkpoint, quantize)
@@ -221,7 +231,7 @@ def check(config: Path | Config, out: Path = "nlnet-check", overrides: Overrides
 
 def _start(config: Path | Config, overrides: Overrides) -> Config:
     config = configs.load(config, overrides)
-    runtime.select(config.runtime)
+    runtime.select(config.runtime, needs_device=False)
     runtime.start()
     return config
 
@@ -234,8 +244,8 @@ def _open_run(workdir: Path) -> Run:
 
 def _open_here(workdir: Path, overrides: Overrides, batch_size: int | None) -> Run:
     """Picks the engine, and opens the run with this machine's runtime in place of its own."""
-    if batch_size is not None and batch_size < 1:
-        raise UserError(f"batch_size must be 1 or more, not {batch_size}.")
+    if batch_size is not None and not (isinstance(batch_size, numbers.Integral) and batch_size > 0):
+        raise UserError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
     values = {"runtime.precision": "float32", **_flat(overrides)}
     data_path = values.pop("data.path", None)
     if others := [name for name in values if not name.startswith("runtime.")]:
@@ -269,7 +279,7 @@ def _score(
 
     scorer = Scorer(run, split, None if data is None else _path("data", data), batch_size)
     for checkpoint in checkpoints:
-        with output.staging() if output else contextlib.nullcontext() as stage:
+        with output.staging() if output and scorer.is_chief else contextlib.nullcontext() as stage:
             scores = scorer.score(checkpoint, stage)
             if stage:
                 (stage / "scores.json").write_text(json.dumps(scores, indent=2) + "\n")
@@ -277,6 +287,8 @@ def _score(
 
 
 def _flat(overrides: Overrides) -> dict[str, Any]:
+    if not isinstance(overrides, Mapping | Config | None):
+        raise UserError(f"Overrides are a dict of fields by dotted name, not {overrides!r:.100}.")
     return configs.flatten(overrides or {})
 
 

@@ -139,3 +139,8 @@ def test_deleted_checkpoints_do_not_cost_the_metrics(workdir, photos, tmp_path):
     with pytest.raises(UserError, match="no sound checkpoint"):
         nlnet.train("classify", copy, small.settings(photos), small.network())
     assert tiny.history(copy) == tiny.history(workdir)
+
+
+def test_asking_for_the_layers_on_ones_own_model_is_not_ignored(photos, tmp_path):
+    with pytest.raises(UserError, match="add_context"):
+        nlnet.train("classify", tmp_path, {"model.nlconv": "True"}, small.network())

@@ -25,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     Example:
         >>> main(["train", "--config=quickstart", "--workdir=runs/quickstart"])
     """
+    if argv is None:
+        runtime.own_process()
     words = sys.argv[1:] if argv is None else list(argv)
     try:
         app.run(_run, ["nlnet", *words], flags_parser=lambda argv: parse(argv[1:]))
@@ -36,7 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Namespace) -> int:
-    runtime.own_process()
     try:
         from nlnet.cli import commands
 

@@ -168,7 +168,7 @@ def locked(workdir: epath.Path) -> Iterator[None]:
 def _pop_metadata(stored: dict[str, Any]) -> RunMetadata:
     values = {field.name: stored.pop(field.name) for field in dataclasses.fields(RunMetadata)}
     names = values.pop("class_names")
-    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+    if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
         raise TypeError(f"class_names is {names!r:.80}")
     for name, value in values.items():
         if type(value) is not type(getattr(RunMetadata(()), name)):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import zipfile
 from typing import Any
 
@@ -10,8 +11,9 @@ from nlnet.runs import Run
 from nlnet.runs.run import NETWORK
 
 # Keras numbers layers as they are made, so these differ between two builds of one network.
-_NOT_ARCHITECTURE = {"name", "keras_history", "input_layers", "output_layers"}
-_NOT_ARCHITECTURE |= {"shared_object_id", "seed", "compile_config"}
+_NOT_ARCHITECTURE = {"name", "shared_object_id", "seed", "compile_config"}
+_NAME = re.compile(r'"name": ("[^"]*")')
+_REFERENCE = re.compile(r'\[("[^"]*"),(?= \d+, \d+\])')  # [layer, call, output]
 
 
 def network_name(run: Run) -> str:
@@ -21,7 +23,11 @@ def network_name(run: Run) -> str:
     path = run.path / NETWORK
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-            layers = json.loads(archive.read("config.json"), object_hook=_architecture)
+            text = archive.read("config.json").decode()
+        # Connections refer to layers by name, so each name gives way to its position.
+        positions = {name: n for n, name in enumerate(dict.fromkeys(_NAME.findall(text)))}
+        text = _REFERENCE.sub(lambda match: f"[{positions.get(match[1], match[1])},", text)
+        layers = json.loads(text, object_hook=_architecture)
     except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
         raise UserError(f"{path} is missing or damaged ({error!r}).") from error
     digest = hashlib.sha256(json.dumps(layers, sort_keys=True).encode()).hexdigest()

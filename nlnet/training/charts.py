@@ -23,7 +23,9 @@ def curves(history: Sequence[Record]) -> Image.Image:
     figure = Figure((12, 3.6), layout="constrained")
     for axes, (title, names) in zip(figure.subplots(1, 3), panels.items(), strict=True):
         for name in names:
-            if points := [(record["epoch"], record[name]) for record in history if name in record]:
+            if points := [
+                (line["epoch"], line[name]) for line in history if {"epoch", name} <= {*line}
+            ]:
                 axes.plot(*zip(*points, strict=True), ".-", label=name, markersize=4)
         axes.set(title=title, xlabel="Epoch")
         axes.grid(alpha=0.3)

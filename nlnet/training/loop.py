@@ -68,6 +68,7 @@ class Loop:
         self._warned_of_input = False
 
     def run(self) -> None:
+        self.engine.sum_over_hosts(np.zeros(1))  # All hosts read the metrics before they change.
         if self.step and self._evaluation_is_due() and (record := self.recorder.pop_unscored()):
             self._finish_record(record)
         while self.step < self.schedule.total_steps and not self._stop_signal:
@@ -165,7 +166,7 @@ class Loop:
         return statistics
 
     def _evaluate(self, checkpoint: Checkpoint) -> Evaluation | None:
-        if self.validation is None or not self._evaluation_is_due():
+        if self._stop_signal or self.validation is None or not self._evaluation_is_due():
             return None
         if self.recorder.seconds_since_save() > _SECONDS_UNSAVED:
             self.recorder.save(checkpoint)

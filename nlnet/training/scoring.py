@@ -26,6 +26,7 @@ class Scorer:
     def __init__(self, run: Run, split: str, data_path: str | None, batch_size: int | None) -> None:
         """The run's config must have this machine's runtime."""
         self._run, self._engine = run, create_engine(run.config.runtime)
+        self.is_chief = self._engine.is_chief
         logger.info("Evaluating on %s", self._engine.describe())
         self._split, self._name = _open_split(run, split, data_path), "data" if data_path else split
         self._model = run_model(run, self._engine.precision)
@@ -43,7 +44,7 @@ class Scorer:
         engine.place({MODEL + name: array for name, array in weights.items()})
         with engine.explained_errors():
             evaluation = self._evaluate()
-        if engine.is_chief:
+        if self.is_chief:
             self._save_pictures(evaluation, checkpoint.step, pictures)
         return {"step": checkpoint.step} | evaluation.scores
 

@@ -73,28 +73,27 @@ def test_a_damaged_file_costs_no_step_and_the_run_goes_on_once_it_is_removed(tmp
     assert "1 " in caplog.text.splitlines()[-1]
 
 
-def test_a_fault_in_the_validation_data_leaves_the_checkpoint(tmp_path):
-    for split, count in ("train", 8), ("val", 100):
+def test_a_fault_in_the_validation_data_leaves_the_checkpoint(tmp_path, monkeypatch):
+    data, workdir = tmp_path / "data", tmp_path / "run"
+    for split, count in ("train", 8), ("val", 2):
         for kind in ("images", "masks"):
-            (tmp_path / split / kind).mkdir(parents=True)
+            (data / split / kind).mkdir(parents=True)
             for index in range(count):
-                pixels = np.eye(8, dtype=np.uint8) * (1 if kind == "masks" else index + 100)
-                Image.fromarray(pixels).save(tmp_path / split / kind / f"{index}.png")
-    settings = {"data.source": "auto", "data.path": tmp_path, "data.num_classes": 2}
-    config = nlnet.config.load("rectangles", tiny.SETTINGS | settings)
-    settings = {"train.steps": 2, "train.eval_epochs": 0}
-    # The checks before a run read only a sample of the masks.
-    for mask in sorted(tmp_path.glob("val/masks/*")):
-        sound = mask.read_bytes()
-        Image.fromarray(np.eye(8, dtype=np.uint8) * 7).save(mask)
-        with pytest.raises(UserError, match=mask.name):
-            nlnet.train(config, tmp_path.parent / "stray", settings)
-        mask.write_bytes(sound)
-        if (tmp_path.parent / "stray").exists():
-            break
-    assert Run.open(tmp_path.parent / "stray").checkpoints.read().step == 2
-    assert "val_miou" in nlnet.train(config, tmp_path.parent / "stray", settings)
-    assert [record["step"] for record in tiny.history(tmp_path.parent / "stray")] == [1, 2]
+                pixels = np.eye(8, dtype=np.uint8) * (1 if kind == "masks" else index + 10 * count)
+                Image.fromarray(pixels).save(data / split / kind / f"{index}.png")
+    settings = tiny.SETTINGS | {"data.source": "auto", "data.path": data, "data.num_classes": 2}
+    settings |= {"train.steps": 2, "train.eval_epochs": 0}
+    mask = data / "val/masks/1.png"
+    sound, stray = mask.read_bytes(), Image.fromarray(np.eye(8, dtype=np.uint8) * 7)
+    with monkeypatch.context() as patch:  # The mask goes bad while the run trains.
+        patch.setattr("nlnet.training.progress.Progress.advance", lambda *_: stray.save(mask))
+        with pytest.raises(UserError, match=r"1\.png"):
+            nlnet.train("rectangles", workdir, settings)
+    assert Run.open(workdir).checkpoints.read().step == 2
+
+    mask.write_bytes(sound)
+    assert "val_miou" in nlnet.train("rectangles", workdir, settings)
+    assert [record["step"] for record in tiny.history(workdir)] == [1, 2]
 
 
 def test_fine_tuning_resumes_without_its_starting_weights(tmp_path):
