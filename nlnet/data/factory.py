@@ -11,7 +11,6 @@ import numpy as np
 
 from nlnet.config import Config, image_size, task_info
 from nlnet.data import resuming, splitting, tfds_manifest
-from nlnet.data.decoding import masks
 from nlnet.data.loaders import create_loaders
 from nlnet.data.manifest import Manifest
 from nlnet.data.readers import (
@@ -27,7 +26,8 @@ from nlnet.data.readers import (
     voc,
 )
 from nlnet.data.source import Catalog, Source, Split
-from nlnet.data.tables.base import Faults, Layout, MaskOptions, ReadOptions, Table
+from nlnet.data.tables.base import Faults, Layout, ReadOptions, Table
+from nlnet.data.tables.mask_options import MaskOptions
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path
 from nlnet.support.extras import is_installed
@@ -241,15 +241,7 @@ def _options(config: Config, **others: Any) -> ReadOptions:
 
 
 def _mask_options(config: Config) -> MaskOptions | None:
-    if task_info(config).target != "mask":
-        return None
-    return MaskOptions(
-        class_names=lambda known: masks.class_names(config, known),
-        to_ids=lambda stored, count, name: masks.to_ids(stored, config, count, name),
-        check_foreground=lambda stored: masks.check_foreground(stored, config),
-        has_colors=bool(config.data.colors),
-        tile_size=config.data.tile_size,
-    )
+    return MaskOptions.from_config(config) if task_info(config).target == "mask" else None
 
 
 def _read_table(config: Config, options: ReadOptions) -> Table:

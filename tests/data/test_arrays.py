@@ -85,7 +85,7 @@ def test_other_data_is_matched_by_name(saved):
             "Scale them",
         ),
         ({"images": IMAGES, "masks": MASKS + 1}, r"masks\[0\] in .* holds the ids 3"),
-        ({"images": IMAGES, "masks": MASKS // 255 * 255}, "foreground would be ignored"),
+        ({"images": IMAGES, "masks": MASKS // 255 * 255}, "hold only 0 and 255"),
     ],
 )
 def test_arrays_that_are_refused(arrays, message, saved):

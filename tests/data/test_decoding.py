@@ -12,9 +12,9 @@ from nlnet.data.decoding.images import (
     from_pillow,
     read_header,
     read_image,
-    read_stored,
 )
 from nlnet.data.decoding.inspection import inspect
+from nlnet.data.decoding.mask_files import read_mask
 from nlnet.data.decoding.pixels import count_channels
 from nlnet.data.decoding.volumes import open_volume
 from nlnet.errors import UserError
@@ -121,12 +121,11 @@ def test_masks_give_what_they_store(tmp_path):
         (deep_png(np.dstack([ids] * 3)), np.dstack([ids] * 3)),
     ]
     for content, expected in cases:
-        np.testing.assert_array_equal(read_stored(write(tmp_path / "a", content)), expected)
+        np.testing.assert_array_equal(read_mask(write(tmp_path / "a", content)).values, expected)
     for stored in (ids, ids > 1):
         tifffile.imwrite(tmp_path / "a.tif", stored, photometric="miniswhite")
-        np.testing.assert_array_equal(read_stored(tmp_path / "a.tif"), stored)
-    with pytest.raises(UserError, match=r"a.png is a JPEG"):
-        read_stored(write(tmp_path / "a.png", encoded(ids, "JPEG")))
+        np.testing.assert_array_equal(read_mask(tmp_path / "a.tif").values, stored)
+    assert read_mask(write(tmp_path / "a.png", encoded(ids, "JPEG"))).is_lossy
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF"])
@@ -157,7 +156,7 @@ def test_only_regular_files_are_read(tmp_path, monkeypatch):
     with socket.socket(socket.AF_UNIX) as server:
         server.bind("socket.jpg")
     for name in ("pipe.jpg", "device.jpg", "socket.jpg"):
-        for read in (inspect, read_image, read_header, read_stored, open_volume):
+        for read in (inspect, read_image, read_header, read_mask, open_volume):
             with pytest.raises(UserError, match=f"^{name} is not a regular file"):
                 read(name)
 
@@ -180,7 +179,7 @@ def test_a_volume_in_a_bucket_is_read_like_a_local_one(name, kind, tmp_path, mon
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     jpeg = encoded(PHOTO, "JPEG").replace(struct.pack(">2H", 24, 32), b"\xee" * 4)
     for content in (png([], 20_000, 20_000, 8, 2), jpeg):
-        for read in (inspect, read_image, read_stored):
+        for read in (inspect, read_image, read_mask):
             with pytest.raises(UserError, match="limit is 268,435,456"):
                 read(str(write(tmp_path / "a", content)))
     assert read_header(write(tmp_path / "a", png([], 9000, 9500, 8, 2)))[1:3] == (9500, 9000)

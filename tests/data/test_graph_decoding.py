@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 from PIL import Image, PngImagePlugin
 
-from nlnet.data.decoding.images import read_image, read_stored
+from nlnet.data.decoding.images import read_image
+from nlnet.data.decoding.mask_files import read_mask
 from nlnet.data.decoding.tensorflow import decode, decode_mask, is_ordinary_jpeg
 from tests.data.helpers import encoded, noise, photo, png, write
 
@@ -168,7 +169,7 @@ def test_masks_give_what_they_store(tmp_path):
     files = [random_png(kind, depth, True) for kind, depth in PNG_KINDS if kind in (0, 3)]
     files += [encoded(Image.fromarray(ids).convert(mode), "PNG") for mode in ("LA", "RGB", "RGBA")]
     for content in [*files, encoded(ids, "PNG", exif=exif(6))]:
-        stored = np.atleast_3d(read_stored(write(tmp_path / "mask", content)))[..., 0]
+        stored = np.atleast_3d(read_mask(write(tmp_path / "mask", content)).values)[..., 0]
         np.testing.assert_array_equal(decode_mask(content), stored)
     for content, message in [
         (encoded(ids, "JPEG"), "must be PNGs"),

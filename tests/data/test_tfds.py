@@ -137,14 +137,25 @@ def test_masks_follow_the_rules_of_folders(tmp_path):
     splits = {name: [{"image": flat(0), "segmentation_mask": mask}] for name, mask in masks.items()}
     prepare_tfds(tmp_path, "lines", MASKED, splits)
     fields = {"path": tmp_path, "tfds_name": "lines", "num_classes": 2}
-    with pytest.raises(UserError, match="foreground would be ignored"):
-        open_source(configure("segmentation", **fields)).check()
+    with pytest.raises(UserError, match="train split, hold only 0 and 255"):
+        open_source(configure("segmentation", **fields))
     splits = open_source(configure("segmentation", ignore_label=-1, **fields)).splits
     np.testing.assert_array_equal(scored(splits["train"])[0][1], ids)
     with pytest.raises(UserError, match="beyond its 2 classes"):  # 0, 1 and 255
         scored(splits["val"])
     with pytest.raises(UserError, match="differ in size"):
         scored(splits["test"])
+
+
+def test_black_and_white_records_need_no_setting(tmp_path):
+    ids = np.zeros((8, 8), np.uint8)
+    ids[2:6, 3:] = 1
+    files = [encoded(255 * ids, "PNG"), encoded(ids == 1, "PNG"), encoded(255 * ids, "JPEG")]
+    examples = [{"image": flat(0), "segmentation_mask": io.BytesIO(file)} for file in files]
+    prepare_tfds(tmp_path, "blobs", MASKED, {"train": examples})
+    source = open_source(configure("segmentation", path=tmp_path, tfds_name="blobs"))
+    assert source.settings["data.mask_encoding"] == "binary"
+    np.testing.assert_array_equal([mask for _, mask in scored(source.splits["train"])], [ids] * 3)
 
 
 def test_a_record_that_cannot_be_decoded_is_explained(tmp_path):

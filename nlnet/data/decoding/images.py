@@ -1,4 +1,4 @@
-"""Image files as the picture that a viewer shows, and mask files as the values that they store.
+"""Image files as the picture that a viewer shows.
 
 The format always comes from the content. Every failure is a UserError that names the file.
 """
@@ -19,7 +19,6 @@ from nlnet.data.decoding import jpeg, other_formats, tiff
 from nlnet.data.preprocess import DTYPE, ValueRange, to_8_bits
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
-from nlnet.support.extras import import_extra
 
 Location = str | os.PathLike[str]
 
@@ -164,42 +163,6 @@ def exif_orientation(image: Image.Image) -> int:
     except Exception:  # Pillow's parser raises many kinds.
         return 1
     return int(value) if value is not None and value in _TRANSPOSES else 1
-
-
-def read_stored(path: Location) -> np.ndarray:
-    """A mask's values, unscaled and upright: [height, width], or [height, width, bands].
-
-    A palette's indices are the values. JPEG is refused, since it does not keep them.
-    """
-    name = os.fspath(path)
-    with open_file(path) as file, naming_errors(name):
-        image = open_image(file, name)
-        if not isinstance(image, Image.Image):
-            refuse_stack(name, image.shape[0])
-            bands = image.read()[0]
-            return bands[..., 0] if bands.shape[-1] == 1 else bands
-        if image.format in ("JPEG", "MPO"):
-            raise UserError(
-                f"The mask {name} is a JPEG, whose compression changes the ids. "
-                "Save the masks as PNG from their originals."
-            )
-        depth, inverted = 8, False
-        if image.format == "PNG":
-            depth = png_depth(file)
-        elif image.format == "TIFF":
-            depth = max(_tags(image).get(_TAG.BitsPerSample, (1,)))
-            inverted = _tags(image).get(_TAG.PhotometricInterpretation) == 0
-        if depth == 16 and len(image.getbands()) > 1:  # Pillow would keep only the high bytes.
-            file.seek(0)
-            return import_extra("imagecodecs", "geo").png_decode(file.read())
-        image = upright(image)
-        if image.mode not in ("1", "L"):
-            return np.asarray(image)
-        # Pillow gives these as they look: stretched to 0-255, with black as 0.
-        shown = np.asarray(image if image.mode == "L" else image.convert("L"))
-        step = 255 if image.mode == "1" else 255 // (2**depth - 1)
-        shown = 255 - shown if inverted else shown
-        return shown // step if step > 1 else shown
 
 
 def read_header(path: Location, file: IO[bytes] | None = None) -> Header:

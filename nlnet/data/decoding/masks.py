@@ -1,87 +1,128 @@
-"""From the values that a mask stores to class ids."""
+"""From the values that one mask stores to class ids, by the encoding of its data set."""
 
-import re
+import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
 
-from nlnet.config import Config
+from nlnet.data.decoding import binary_masks
+from nlnet.data.decoding.mask_files import WHITE, StoredMask
 from nlnet.data.source import IGNORED
 from nlnet.errors import UserError
 
 MAX_CLASSES = 256  # Predicted masks have one byte a pixel.
-BINARY_SETTINGS = "--config.data.num_classes=2 --config.data.ignore_label=-1"
-WHITE = 255
-_ENOUGH_MASKS = 1000  # This many masks of only 0 and 255 settle that the set is black and white.
+BINARY_KINDS = ("binary", "alpha", "threshold")
 _SHOWN = 16  # ids or colours in a message
 _CHUNK_PIXELS = 1 << 20  # Colours are looked up in chunks, to bound the memory for large masks.
 
 
-def class_names(config: Config, known: tuple[str, ...] = ()) -> tuple[str, ...]:
-    """The config's names, else the reader's own, else the ids. Empty if nothing gives a number."""
-    data = config.data
-    names = data.class_names or known
-    count = len(known) or data.num_classes or len(names) or len(data.colors)
-    if data.num_classes not in (None, count):
-        raise UserError(f"This data set has {count} classes, so leave data.num_classes at None.")
-    if names and not len(names) == len(set(names)) == count:
-        raise UserError(f"data.class_names must give {count} different names, one for each id.")
-    if count == 1 or count > MAX_CLASSES:
-        raise UserError(
-            f"Masks can have 2 to {MAX_CLASSES} classes, the background included, not {count}."
-        )
-    if data.colors:
-        _color_table(config, count)
-    return names or tuple(str(id_) for id_ in range(count))
+@dataclasses.dataclass(frozen=True)
+class MaskEncoding:
+    """What the values mean in every mask of a data set. docs/masks.md describes the kinds."""
 
+    kind: str  # a value of data.mask_encoding
+    num_classes: int
+    ignore_label: int = WHITE
+    colors: tuple[int, ...] = ()  # 0xrrggbb for each class, and perhaps one that is ignored
+    order: tuple[int, ...] = ()  # a run's id for each class, if this data numbers them otherwise
 
-def to_ids(stored: np.ndarray, config: Config, num_classes: int, name: str) -> np.ndarray:
-    """int16 [height, width] with IGNORED, from [height, width] or [height, width, channels]."""
-    if config.data.colors:
-        return _ids_of_colors(stored, _color_table(config, num_classes), name)
-    values = _one_channel(stored, name)
-    ignored = values == config.data.ignore_label
-    stray = ((values < 0) | (values >= num_classes)) & ~ignored
-    if stray.any():
-        found = np.unique(values[stray])
-        if num_classes != 2 or found.tolist() != [WHITE] or (values == 1).any():
+    def to_ids(self, mask: StoredMask | np.ndarray, name: str) -> np.ndarray:
+        """int16 [height, width] with IGNORED. Raises a UserError if the mask does not fit."""
+        mask = StoredMask.of(mask)
+        if self.kind in BINARY_KINDS:
+            return self._thresholded(mask, name)
+        if mask.is_lossy:
+            raise jpeg_refusal(name)
+        ids = self._by_color(mask, name) if self._uses_colors(mask) else self._by_value(mask, name)
+        return np.array([*self.order, IGNORED], np.int16)[ids] if self.order else ids
+
+    def _uses_colors(self, mask: StoredMask) -> bool:
+        if self.kind == "palette":
+            return mask.is_indexed and mask.color_counts().keys() <= set(self.colors)
+        return bool(self.colors)
+
+    def _thresholded(self, mask: StoredMask, name: str) -> np.ndarray:
+        mask, ignored = binary_masks.without_ignored(mask, self.ignore_label)
+        grey = binary_masks.brightness(mask, use_alpha=self.kind == "alpha")
+        if grey is None or not (
+            self.kind == "threshold" or binary_masks.is_black_and_white(grey, mask.is_lossy)
+        ):
             raise UserError(
-                f"{name} holds the ids {listed(found)}, but data.num_classes={num_classes} allows "
-                f"0 to {num_classes - 1}. Raise it, or set data.ignore_label to an id that is no "
-                "class. Masks that were resized or drawn with smooth edges must be made again."
+                f"{name} is not black and white, as this run's masks are. Replace or remove it."
             )
-        values = np.minimum(values, 1)  # Black and white, and white is not the ignored label.
-    ids = values.astype(np.int16)
-    ids[ignored] = IGNORED
-    return ids
+        is_zeros_and_ones = grey.max() <= 1 and not mask.is_lossy
+        ids = (grey if is_zeros_and_ones else grey >= binary_masks.THRESHOLD).astype(np.int16)
+        if ignored is not None:
+            ids[ignored] = IGNORED
+        return ids
+
+    def _by_value(self, mask: StoredMask, name: str) -> np.ndarray:
+        values, count = id_plane(mask, name), self.num_classes
+        ignored = values == self.ignore_label
+        stray = ((values < 0) | (values >= count)) & ~ignored
+        if stray.any():
+            found = np.unique(values[stray])
+            if count != 2 or found.tolist() != [WHITE] or (values == 1).any():
+                raise UserError(
+                    f"{name} holds the ids {listed(found)}, but the {count} classes have the ids 0 "
+                    f"to {count - 1}. Raise data.num_classes, or set data.ignore_label to an id "
+                    "that is no class. Masks of several classes that were resized or drawn with "
+                    "smooth edges must be made again."
+                )
+            values = np.minimum(values, 1)  # Black and white, and white is not the ignored label.
+        ids = values.astype(np.int16)
+        ids[ignored] = IGNORED
+        return ids
+
+    def _by_color(self, mask: StoredMask, name: str) -> np.ndarray:
+        classes = np.array([*range(self.num_classes), IGNORED], np.int16)
+        if self.kind != "format1" and self.ignore_label != WHITE:
+            classes[classes == self.ignore_label] = IGNORED
+        order = np.argsort(self.colors)
+        codes, classes = np.array(self.colors)[order], classes[order]
+        ids = np.empty(mask.values.shape[:2], np.int16)
+        rows = max(_CHUNK_PIXELS // ids.shape[1], 1)
+        for top in range(0, len(ids), rows):
+            packed = mask.packed_colors(slice(top, top + rows))
+            places = np.searchsorted(codes, packed).clip(max=len(codes) - 1)
+            if (codes[places] != packed).any():
+                stray = [code for code, _ in mask.color_counts().most_common() if code not in codes]
+                raise UserError(
+                    f"{name} has colours that data.colors lacks: {listed(map(hex_color, stray))}."
+                )
+            ids[top : top + rows] = classes[places]
+        return ids
 
 
-def stored_ids(stored: np.ndarray, name: str) -> set[int]:
-    """The ids in a mask that is not colour-coded, the ignored label among them."""
-    return {int(value) for value in np.unique(_one_channel(stored, name))}
+def id_plane(mask: StoredMask, name: str) -> np.ndarray:
+    """The stored values as [height, width]. Refuses a mask whose values cannot be ids."""
+    values = mask.values
+    if values.ndim == 3:
+        if values.shape[-1] > 4:
+            raise UserError(f"{name} has {values.shape[-1]} channels. Store one id for each pixel.")
+        if mask.is_colored:
+            colors = (hex_color(code) for code, _ in mask.color_counts().most_common())
+            raise UserError(
+                f"{name} is colour-coded, with the colours {listed(colors)}. "
+                "Set data.colors to each class's colour, in the order of the ids."
+            )
+        if values.shape[-1] in (2, 4) and np.ptp(values[..., -1]) and not np.ptp(values[..., 0]):
+            raise UserError(f"{name} is drawn in its transparency alone. Store ids as grey values.")
+        values = values[..., 0]
+    if values.dtype.kind == "f" and not (np.isfinite(values) & (values == np.rint(values))).all():
+        raise UserError(f"{name} holds fractions, but a mask needs a whole class id at each pixel.")
+    return values
 
 
-def check_foreground(masks: Iterable[tuple[str, np.ndarray]], config: Config) -> None:
-    """Refuses a set of (name, stored values) whose only foreground is the ignored label.
+def jpeg_refusal(name: str) -> UserError:
+    return UserError(
+        f"The mask {name} is a JPEG, whose compression changes the ids. Only sets of black and "
+        "white masks survive that. Save the masks as PNG from their originals."
+    )
 
-    One such mask proves nothing, so this reads on until it meets a class other than 0.
-    """
-    if config.data.colors or config.data.ignore_label != WHITE:
-        return
-    white = []
-    for name, stored in masks:
-        ids = stored_ids(stored, name)
-        if ids - {0, WHITE}:
-            return
-        if WHITE in ids:
-            white.append(name)
-        if len(white) == _ENOUGH_MASKS:
-            break
-    if white:
-        raise UserError(
-            f"The masks, such as {white[0]}, hold only 0 and 255, and 255 is data.ignore_label, so "
-            f"their foreground would be ignored. To make it class 1, train with {BINARY_SETTINGS}."
-        )
+
+def hex_color(code: int) -> str:
+    return f"#{code:06x}"
 
 
 def listed(values: Iterable[object]) -> str:
@@ -89,64 +130,3 @@ def listed(values: Iterable[object]) -> str:
     words = [str(value) for value in values]
     more = f" and {len(words) - _SHOWN} more" if len(words) > _SHOWN else ""
     return ", ".join(words[:_SHOWN]) + more
-
-
-def _one_channel(stored: np.ndarray, name: str) -> np.ndarray:
-    if stored.ndim == 3:
-        if stored.shape[-1] > 4:
-            raise UserError(f"{name} has {stored.shape[-1]} channels. Store one id for each pixel.")
-        if stored.shape[-1] >= 3 and (stored[..., 1:3] != stored[..., :1]).any():
-            raise UserError(
-                f"{name} is colour-coded, with the colours {_hex(_packed(stored))}. "
-                "Set data.colors to each class's colour, in the order of the ids."
-            )
-        if stored.shape[-1] in (2, 4) and np.ptp(stored[..., -1]) and not np.ptp(stored[..., 0]):
-            raise UserError(f"{name} is drawn in its transparency alone. Store ids as grey values.")
-        stored = stored[..., 0]
-    if stored.dtype.kind == "f" and (stored != np.rint(stored)).any():
-        raise UserError(f"{name} holds fractions, but a mask needs a whole class id at each pixel.")
-    return stored.view(np.uint8).clip(max=1) if stored.dtype == bool else stored
-
-
-def _color_table(config: Config, num_classes: int) -> dict[int, int]:
-    colors = config.data.colors
-    if wrong := [color for color in colors if not re.fullmatch("#?[0-9a-fA-F]{6}", color)]:
-        raise UserError(f"Each of data.colors must be written as #rrggbb, not {wrong[0]!r}.")
-    codes = [int(color[-6:], 16) for color in colors]
-    if len(set(codes)) != len(codes) or len(codes) - num_classes not in (0, 1):
-        raise UserError(
-            f"data.colors must give {num_classes} different colours, one for each class, and may "
-            "end with one more for the ignored pixels."
-        )
-    return dict(zip(codes, [*range(num_classes), IGNORED], strict=False))
-
-
-def _ids_of_colors(stored: np.ndarray, table: dict[int, int], name: str) -> np.ndarray:
-    codes = np.array(sorted(table), np.int32)
-    classes = np.array([table[code] for code in sorted(table)], np.int16)
-    ids = np.empty(stored.shape[:2], np.int16)
-    rows = max(_CHUNK_PIXELS // stored.shape[1], 1)
-    for top in range(0, len(ids), rows):
-        packed = _packed(stored[top : top + rows])
-        places = np.searchsorted(codes, packed).clip(max=len(codes) - 1)
-        if (stray := codes[places] != packed).any():
-            raise UserError(f"{name} has colours that data.colors lacks: {_hex(packed[stray])}.")
-        ids[top : top + rows] = classes[places]
-    return ids
-
-
-def _packed(stored: np.ndarray) -> np.ndarray:
-    """Each pixel's colour as 0xrrggbb."""
-    stored = np.atleast_3d(stored)
-    red, green, blue = (0, 1, 2) if stored.shape[-1] >= 3 else (0, 0, 0)
-    packed = stored[..., red].astype(np.int32)
-    for channel in (green, blue):
-        packed <<= 8
-        packed |= stored[..., channel].astype(np.int32)
-    return packed
-
-
-def _hex(packed: np.ndarray) -> str:
-    """The colours, the most frequent first."""
-    codes, counts = np.unique(packed, return_counts=True)
-    return listed(f"#{code:06x}" for code in codes[np.argsort(-counts, kind="stable")])

@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from nlnet.data.decoding.masks import WHITE
+from nlnet.data.decoding.binary_masks import THRESHOLD
+from nlnet.data.decoding.images import PNG_DEPTH_OFFSET
+from nlnet.data.decoding.mask_files import WHITE
+from nlnet.data.decoding.masks import BINARY_KINDS, MaskEncoding
 from nlnet.data.decoding.tensorflow import decode, decode_mask, is_ordinary_jpeg
 from nlnet.data.loaders.cropping import Cropper
 from nlnet.data.loaders.errors import refuse_unless
@@ -23,6 +26,9 @@ from nlnet.errors import UserError
 from nlnet.runs import storage
 from nlnet.support.threads import CORES
 
+# A PNG header's depth and colour type, for grey and RGB with or without alpha.
+_PNG_LAYOUTS_WITH_VALUES = [bytes([depth, kind]) for depth in (8, 16) for kind in (0, 2, 4, 6)]
+
 
 @dataclasses.dataclass(frozen=True)
 class Features:
@@ -33,16 +39,6 @@ class Features:
     size: tuple[int | None, int | None]  # of the images; None where it varies
     value_range: ValueRange = DTYPE
     is_float: bool = False  # TFDS stores each float32 as the four bytes of an RGBA PNG's pixel.
-
-
-@dataclasses.dataclass(frozen=True)
-class MaskIds:
-    """What the values in the records' masks mean."""
-
-    num_classes: int
-    first_id: int  # the stored value of class 0
-    ignore_label: int
-    check: Callable[[Iterable[tuple[str, np.ndarray]]], None]  # on each (name, stored values)
 
 
 class RecordSplit(GraphSplit):
@@ -133,15 +129,10 @@ class MaskRecordSplit(RecordSplit):
 
     _TARGET_TYPE = tf.string
 
-    def __init__(self, *arguments: Any, mask_ids: MaskIds) -> None:
+    def __init__(self, *arguments: Any, encoding: MaskEncoding, first_id: int) -> None:
+        """`first_id` is the stored value of class 0."""
         super().__init__(*arguments)
-        self._mask_ids = mask_ids
-
-    def _check(self) -> None:
-        super()._check()
-        mask_of = no_autograph(lambda record: decode_mask(self._parse(record)[1]))
-        masks = as_numpy(lambda: self._records.read(0, len(self)).map(mask_of))
-        self._mask_ids.check((f"one in {self._name}", mask) for mask in masks)
+        self._encoding, self._first_id = encoding, first_id
 
     def _training_decoder(self) -> Callable[[Rows], Dataset]:
         preprocess = self._settings.preprocess
@@ -149,7 +140,7 @@ class MaskRecordSplit(RecordSplit):
 
         def example(row: Rows) -> Rows:
             content, target = self._parse(row["record"])
-            mask = self._ids(decode_mask(target))
+            mask = self._ids(target)
             whole = functools.partial(self._image_of_mask, content, mask)
             image = cropper(content, lambda: False, whole, row["crop_noise"])
             return {"image": image, "label": preprocess.mask(mask, tf), "noise": row["noise"]}
@@ -161,7 +152,7 @@ class MaskRecordSplit(RecordSplit):
 
         def example(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             content, target = self._parse(record)
-            mask = self._ids(decode_mask(target))
+            mask = self._ids(target)
             image = self._settings.preprocess.tensors(self._image_of_mask(content, mask)[None])[0]
             return image, tf.cast(mask, tf.int16)
 
@@ -184,18 +175,38 @@ class MaskRecordSplit(RecordSplit):
         return image
 
     def _ids(self, stored: tf.Tensor) -> tf.Tensor:
-        """`masks.to_ids` inside the graph."""
-        count = self._mask_ids.num_classes
-        ids = stored - self._mask_ids.first_id
+        """`MaskEncoding.to_ids` inside the graph, from a mask's bytes."""
+        if self._encoding.kind in BINARY_KINDS:
+            return _thresholded(stored, self._encoding.ignore_label)
+        count, stored = self._encoding.num_classes, decode_mask(stored)
+        ids = stored - self._first_id
         if count == 2:  # White is class 1 in a black-and-white mask.
             ids = tf.where((stored == WHITE) & ~tf.reduce_any(ids == 1), 1, ids)
-        ignored = stored == self._mask_ids.ignore_label
+        ignored = stored == self._encoding.ignore_label
         refuse_unless(
             tf.reduce_all(ignored | ((ids >= 0) & (ids < count))),
             f"A mask in {self._name} holds an id beyond its {count} classes. "
             "Raise data.num_classes, or set data.ignore_label to that id.",
         )
         return tf.where(ignored, IGNORED, ids)
+
+
+def _thresholded(content: tf.Tensor, ignore_label: int) -> tf.Tensor:
+    """The ids of a black-and-white mask. JPEGs, palettes and low depths count as they look."""
+    is_png = tf.strings.substr(content, 0, 4) == b"\x89PNG"
+    layout = tf.strings.substr(content + bytes(PNG_DEPTH_OFFSET), PNG_DEPTH_OFFSET, 2)
+    has_values = is_png & tf.reduce_any(layout == _PNG_LAYOUTS_WITH_VALUES)
+    grey = tf.cond(
+        has_values,
+        lambda: decode_mask(content),
+        lambda: tf.reduce_max(tf.cast(decode(content, 3), tf.int32), -1),
+    )
+    ignored = (grey == ignore_label) & is_png & (ignore_label != WHITE)
+    grey = tf.where(ignored, 0, grey)
+    highest = tf.reduce_max(grey)
+    threshold = tf.where(highest > WHITE, THRESHOLD << 8, THRESHOLD)
+    threshold = tf.where(is_png & (highest <= 1), 1, threshold)
+    return tf.where(ignored, IGNORED, tf.cast(grey >= threshold, tf.int32))
 
 
 def _decode_each(example: Callable[[Rows], Rows], rows: Rows) -> Dataset:

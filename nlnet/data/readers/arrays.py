@@ -8,13 +8,15 @@ import numpy as np
 
 from nlnet.data import ranges
 from nlnet.data.decoding.images import check_size
-from nlnet.data.decoding.masks import listed
+from nlnet.data.decoding.masks import MaskEncoding, listed
 from nlnet.data.manifest import hash_bytes
 from nlnet.data.preprocess import DTYPE, PER_FILE, ValueRange, to_8_bits
 from nlnet.data.readers import classes, listing
 from nlnet.data.readers.npz import Archive
 from nlnet.data.source import Examples
-from nlnet.data.tables.base import UNKNOWN_CLASS, MaskOptions, Reader, ReadOptions, Row, Table
+from nlnet.data.tables.base import UNKNOWN_CLASS, Reader, ReadOptions, Row, Table
+from nlnet.data.tables.mask_options import MaskOptions, check_other_masks, numbered
+from nlnet.data.tables.mask_scan import MaskScan, MaskSummary
 from nlnet.errors import UserError
 
 MAX_CHANNELS = 256
@@ -22,6 +24,8 @@ MAX_CHANNELS = 256
 
 class _Arrays:
     """An array of images and the array of their targets. Values are loaded when first needed."""
+
+    encoding: MaskEncoding  # of masks, once all the file's arrays have been seen
 
     def __init__(self, archive: Archive, keys: tuple[str, str], masks: MaskOptions | None) -> None:
         self.archive, self.masks = archive, masks
@@ -82,8 +86,6 @@ class _Arrays:
         extremes = np.array([rows.min(1).argmin(), rows.max(1).argmax()])
         for row in extremes:
             self.pixels(row[None], self.shape[-1], value_range)
-        if self.masks:
-            self.masks.check_foreground(map(self.mask, range(self.count)))
 
 
 class ArrayTable(Table):
@@ -182,7 +184,7 @@ class ArrayExamples(Examples):
         if not arrays.masks:
             return int(self._labels[index])
         name, stored = arrays.mask(self._rows[index])
-        ids = arrays.masks.to_ids(stored, len(self._ids), name)
+        ids = arrays.encoding.to_ids(stored, name)
         return ids if self._keeps_ids else np.where(ids < 0, ids, self._ids[ids]).astype(np.int16)
 
     def take(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -206,25 +208,33 @@ def read(path: str, options: ReadOptions) -> ArrayTable:
     archive = Archive(path)
     found, stored_names = _find_arrays(archive, options), _stored_names(archive)
     if options.masks:
-        return ArrayTable(found, *_mask_classes(path, stored_names, options), options.value_range)
+        return _mask_table(path, stored_names, options, found)
     return ArrayTable(
         found, *_label_classes(path, stored_names, options, found), options.value_range
     )
 
 
-def _mask_classes(
-    path: str, stored_names: tuple[str, ...], options: ReadOptions
-) -> tuple[tuple[str, ...], list[int]]:
-    """The class names, and the class id for each stored id."""
+def _mask_table(
+    path: str, stored_names: tuple[str, ...], options: ReadOptions, found: dict[str, _Arrays]
+) -> ArrayTable:
     assert options.masks
+    masks, ignored = options.masks, options.masks.ignore_label
+    own = stored_names if options.unsplit else masks.class_names(stored_names)
+    names = options.class_names or own
+    if not (options.unsplit and own) and set(own) != set(names):
+        own = names  # Classes that were renamed since the run began keep their ids.
+    planes = [(split, each.mask(row)) for split, each in found.items() for row in range(each.count)]
+    summaries = ((split, MaskSummary.of(*mask, ignored)) for split, mask in planes)
+    encoding = masks.encoding(len(own), lambda: MaskScan(summaries))
     if options.unsplit:
-        names = options.class_names
-        return names, classes.ids_by_name(stored_names or names, names, path)
-    own = options.masks.class_names(stored_names)
-    if not (names := options.class_names or own):
-        raise UserError(f"Set data.num_classes, or add class_names to {path}.")
-    # Classes that were renamed since the run began keep their ids.
-    return names, classes.ids_by_name(own if set(own) == set(names) else names, names, path)
+        check_other_masks(encoding, (mask for _, mask in planes))
+    for arrays in found.values():
+        arrays.encoding = encoding
+    names = names or numbered(encoding.num_classes)
+    ids = classes.ids_by_name(own or names, names, path)
+    table = ArrayTable(found, names, ids, options.value_range)
+    table.settings |= masks.settings(encoding)
+    return table
 
 
 def _label_classes(

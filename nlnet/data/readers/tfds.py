@@ -1,9 +1,10 @@
 """Finds or prepares a TensorFlow Datasets data set, and works out what its records hold."""
 
 import contextlib
+import dataclasses
 import functools
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,17 @@ from google.protobuf.message import DecodeError
 
 from nlnet.config import Config
 from nlnet.data import ranges
-from nlnet.data.decoding import masks
-from nlnet.data.decoding.images import read_values
-from nlnet.data.loaders.record_loader import Features, MaskIds, MaskRecordSplit, RecordSplit
+from nlnet.data.decoding.images import naming_errors, read_values
+from nlnet.data.decoding.mask_files import read_mask
+from nlnet.data.decoding.masks import BINARY_KINDS, MaskEncoding
+from nlnet.data.loaders.record_loader import Features, MaskRecordSplit, RecordSplit
 from nlnet.data.loaders.records import FileRange, Records
 from nlnet.data.loaders.settings import LoaderSettings
 from nlnet.data.preprocess import ValueRange
 from nlnet.data.readers import classes
 from nlnet.data.source import Source
+from nlnet.data.tables.mask_options import MaskOptions, numbered
+from nlnet.data.tables.mask_scan import MaskScan, MaskSummary
 from nlnet.errors import UserError
 
 _IMAGENET_ARCHIVES = ("ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar")
@@ -37,10 +41,15 @@ def open_tfds(config: Config) -> Source:
     settings = LoaderSettings.from_config(config, channels=3)
     image = _feature(info, tfds.features.Image, "image")
     create_split: Callable[..., RecordSplit] = RecordSplit
+    found: dict[str, Any] = {}
     if settings.has_masks:
         target = _feature(info, tfds.features.Image, "segmentation_mask", taken=image)
-        names, mask_ids = _mask_classes(info.name, config)
-        create_split = functools.partial(MaskRecordSplit, mask_ids=mask_ids)
+        options = MaskOptions.from_config(config)
+        first_id, known = _MASK_IDS.get(info.name, (0, ()))
+        names = options.class_names(known)
+        encoding = _mask_encoding(info, target, options, len(names))
+        names, found = names or numbered(encoding.num_classes), options.settings(encoding)
+        create_split = functools.partial(MaskRecordSplit, encoding=encoding, first_id=first_id)
     else:
         target = _feature(info, tfds.features.ClassLabel, "label")
         classes.check_count(info.features[target].num_classes or 0, info.name)
@@ -54,7 +63,7 @@ def open_tfds(config: Config) -> Source:
         name: create_split(f"{info.name}'s {name} split", each, features, settings)
         for name, each in records.items()
     }
-    return Source(names, 3, splits, settings={"data.value_range": value_range})
+    return Source(names, 3, splits, settings=found | {"data.value_range": value_range})
 
 
 def _records(info: Any, spec: str) -> Records:
@@ -68,9 +77,8 @@ def _measure(records: Records, key: str, dtype: Any) -> ValueRange:
     samples = {}
     with contextlib.suppress(OSError, DecodeError):  # Damage is reported when the split is read.
         for number, record in enumerate(records.first(ranges.MAX_IMAGES * (dtype != np.uint8))):
-            content = tf.train.Example.FromString(record).features.feature[key].bytes_list.value[0]
             name = f"Record {number} of {records.ranges[0].path}"
-            values = read_values(name, io.BytesIO(content))
+            values = read_values(name, io.BytesIO(_feature_bytes(record, key)))
             if dtype == np.float32:
                 values = values._replace(bands=values.bands.view(np.float32))
             samples[name] = values.sample(3)
@@ -127,12 +135,39 @@ def _split_specs(info: Any, val_fraction: float) -> dict[str, str]:
     return specs | ({"test": "test"} if "test" in present else {})
 
 
-def _mask_classes(data_set: str, config: Config) -> tuple[tuple[str, ...], MaskIds]:
-    first_id, known = _MASK_IDS.get(data_set, (0, ()))
-    if not (names := masks.class_names(config, known)):
-        raise UserError(f"Set data.num_classes or data.class_names for the masks of {data_set}.")
-    check = functools.partial(masks.check_foreground, config=config)
-    return names, MaskIds(len(names), first_id, config.data.ignore_label, check)
+def _mask_encoding(info: Any, key: str, options: MaskOptions, count: int) -> MaskEncoding:
+    """The encoding, by the rules of folders. The graph decodes ids, and black and white."""
+    has_clear_palette = False
+
+    def summaries() -> Iterator[tuple[str, MaskSummary]]:
+        nonlocal has_clear_palette
+        for split, details in info.splits.items():
+            name = f"one in {info.name}'s {split} split"
+            if not details.num_examples:
+                continue
+            with naming_errors(f"{info.name}'s {split} split"):
+                for record in _records(info, str(split)).first(details.num_examples):
+                    mask = read_mask(name, io.BytesIO(_feature_bytes(record, key)))
+                    has_clear_palette |= mask.palette is not None and mask.palette.shape[-1] == 4
+                    yield split, MaskSummary.of(name, mask, options.ignore_label)
+
+    if info.name in _MASK_IDS:
+        options = dataclasses.replace(options, kind=options.kind or "ids")
+    encoding = options.encoding(count, lambda: MaskScan(summaries()))
+    if encoding.kind in ("colors", "alpha") or (
+        encoding.kind in BINARY_KINDS and has_clear_palette
+    ):
+        raise UserError(
+            f"The masks of {info.name} show their classes by colour or transparency, which records "
+            "cannot. Prepare the data set again with ids as grey values, or train from folders."
+        )
+    if encoding.kind == "palette":
+        return dataclasses.replace(encoding, kind="ids", colors=())
+    return encoding
+
+
+def _feature_bytes(record: bytes, key: str) -> bytes:
+    return tf.train.Example.FromString(record).features.feature[key].bytes_list.value[0]
 
 
 def _feature(info: Any, kind: type, usual: str, taken: str = "") -> str:

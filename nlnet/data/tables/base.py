@@ -9,6 +9,7 @@ import numpy as np
 
 from nlnet.data.manifest import SPLITS, TRAIN, UNSPLIT
 from nlnet.data.source import Examples
+from nlnet.data.tables.mask_options import MaskOptions
 from nlnet.errors import UserError
 
 UNKNOWN_CLASS = -1  # the label of a row whose class the run does not have
@@ -109,17 +110,6 @@ class Faults:
             shown[_FAULTS_SHOWN:] = [f"`nlnet check` also lists the other {len(more)} faults."]
         if shown:
             raise UserError("\n".join(shown))
-
-
-@dataclasses.dataclass(frozen=True)
-class MaskOptions:
-    """The settings for masks, with the functions of `decoding.masks` bound to them."""
-
-    class_names: Callable[[tuple[str, ...]], tuple[str, ...]]  # given the data's own, if any
-    to_ids: Callable[[np.ndarray, int, str], np.ndarray]  # given values, class count and name
-    check_foreground: Callable[[Iterable[tuple[str, np.ndarray]]], None]
-    has_colors: bool
-    tile_size: int
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,11 +8,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from nlnet.data.decoding.images import read_header, read_image, read_stored
+from nlnet.data.decoding.images import read_header, read_image
 from nlnet.data.decoding.inspection import ImageInfo, inspect
+from nlnet.data.decoding.mask_files import StoredMask, read_mask
+from nlnet.data.decoding.masks import MaskEncoding
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.source import IGNORED
-from nlnet.data.tables.base import MaskOptions, Row
+from nlnet.data.tables.base import Row
+from nlnet.data.tables.mask_options import MaskOptions
 from nlnet.errors import UserError
 
 Tile = tuple[np.ndarray, np.ndarray]  # pixels and class ids
@@ -25,7 +28,8 @@ class MaskFormat(abc.ABC):
     """Loads what the rows of a MaskTable refer to."""
 
     options: MaskOptions
-    num_classes: int
+    encoding: MaskEncoding | None = None  # None until the table has worked it out
+    has_final_ids: ClassVar[bool] = False  # `ids` draws them, so there is nothing to work out.
 
     @property
     @abc.abstractmethod
@@ -41,7 +45,7 @@ class MaskFormat(abc.ABC):
         """Checks that the mask fits the image with this header, and counts the tiles."""
 
     @abc.abstractmethod
-    def stored(self, row: Row) -> Iterator[np.ndarray]:
+    def stored(self, row: Row) -> Iterator[StoredMask | np.ndarray]:
         """The mask's raw values, one plane at a time."""
 
     @abc.abstractmethod
@@ -50,8 +54,9 @@ class MaskFormat(abc.ABC):
 
     def ids(self, row: Row) -> Iterator[np.ndarray]:
         """The mask's class ids, one plane at a time."""
+        assert self.encoding
         for plane in self.stored(row):
-            yield self.options.to_ids(plane, self.num_classes, row.target)
+            yield self.encoding.to_ids(plane, row.target)
 
 
 class ImageFormat(MaskFormat):
@@ -64,11 +69,13 @@ class ImageFormat(MaskFormat):
     def inspect(self, path: str, file: IO[bytes]) -> ImageInfo:
         return inspect(path, file)
 
-    def count_tiles(self, row: Row, header: ImageInfo) -> int:
+    def check_mask(self, row: Row, header: ImageInfo) -> None:
+        """Refuses a mask that does not fit the image with this header."""
         mask = read_header(row.target)
-        if mask.format in ("JPEG", "MPO"):
-            read_stored(row.target)  # refuses it, and says why
         _require_same_size(row, (header.width, header.height), (mask.width, mask.height))
+
+    def count_tiles(self, row: Row, header: ImageInfo) -> int:
+        self.check_mask(row, header)
         size = self.options.tile_size or max(header.height, header.width)
         count = math.ceil(header.height / size) * math.ceil(header.width / size)
         if count > MAX_TILES:
@@ -78,10 +85,11 @@ class ImageFormat(MaskFormat):
             )
         return count
 
-    def stored(self, row: Row) -> Iterator[np.ndarray]:
-        values = read_stored(row.target)
-        # With data.colors, a palette image counts by its colours and not by its indices.
-        yield read_image(row.target) if self.options.has_colors and values.ndim == 2 else values
+    def stored(self, row: Row) -> Iterator[StoredMask | np.ndarray]:
+        mask = read_mask(row.target)
+        # Format 1 looked up the colours of a palette with its transparency laid over white.
+        on_white = self.options.kind == "format1" and self.options.colors
+        yield read_image(row.target) if on_white and mask.values.ndim == 2 else mask
 
     def tiles(self, row: Row, pixels: PixelReader) -> Iterator[Tile]:
         image = pixels.read(row.image)

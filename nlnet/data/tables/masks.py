@@ -1,25 +1,33 @@
-"""Image files with masks, and the checks that are cheap enough to precede every run."""
+"""Image files with masks. A new run reads every mask, and an existing one checks a sample."""
 
 import contextlib
+import dataclasses
+import functools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 
 import numpy as np
 
-from nlnet.data.decoding import masks
+from nlnet.data.decoding.mask_files import StoredMask
+from nlnet.data.decoding.masks import MaskEncoding
 from nlnet.data.decoding.pixels import PixelReader
+from nlnet.data.readers import class_tables
 from nlnet.data.source import Examples
 from nlnet.data.tables import volumes
 from nlnet.data.tables.base import ReadOptions, Row
 from nlnet.data.tables.files import FileScanner, FileTable
 from nlnet.data.tables.mask_formats import ImageFormat, MaskFormat
+from nlnet.data.tables.mask_options import check_other_masks, follow_run, numbered
+from nlnet.data.tables.mask_scan import MaskScan, MaskSummary
 from nlnet.data.tables.tile_store import TileStore
 from nlnet.errors import UserError
+from nlnet.support.threads import read_ahead
 
 _SAMPLE_MASKS = 32
 _SAMPLE_PIXELS = 20_000_000
 _THREADS = 8  # Network disks answer slowly.
+_THREADS_FOR_LARGE_MASKS = 2  # to bound the memory
 
 
 class MaskTable(FileTable):
@@ -32,16 +40,25 @@ class MaskTable(FileTable):
         class_names: tuple[str, ...] = (),
         format: type[MaskFormat] = ImageFormat,
     ) -> None:
-        """`class_names` are the data set's own, if it has any."""
+        """`class_names` are the reader's own, if it has any. A class table overrides them."""
         assert options.masks
-        super().__init__(
-            splits, options.class_names or options.masks.class_names(class_names), options
-        )
         if format is ImageFormat and volumes.has_volumes(self.rows):
             format = volumes.VolumeFormat
-        self.format = format(options.masks, len(self.class_names))
+        super().__init__(splits, options.class_names, options)
+        self._faults, self._masks, self._class_table = options.faults, options.masks, None
+        if not format.has_final_ids:
+            examples = [rows[0].target for rows in splits.values() if rows]
+            self._class_table = class_tables.find(options.root, examples) if options.root else None
+        if self._class_table and not self.class_names:
+            self._masks, class_names = self._masks.with_table(self._class_table), ()
+        self.format = format(self._masks)
         self.scanner = FileScanner(self.format.inspect)
-        self._faults = options.faults
+        if not self.class_names:
+            self.class_names = (
+                class_names if format.has_final_ids else self._masks.class_names(class_names)
+            )
+        if not self.class_names and self.rows:
+            self.class_names = numbered(self._encoding.num_classes)
 
     def count_channels(self, indices: np.ndarray) -> int:
         if not isinstance(self.format, volumes.VolumeFormat):
@@ -68,14 +85,9 @@ class MaskTable(FileTable):
     ) -> dict[str, Examples]:
         """Reports faulty pairs, and leaves out those whose headers are unusable."""
         tiles = {split: self._tiles(rows) for split, rows in indices.items()}
-        pairs = {
-            split: list({row.image: row for row in rows}.values()) for split, rows in tiles.items()
-        }
-        if not self.class_names:
-            self._faults.raise_any()
-            raise self._no_class_count(pairs.get("train", []))
-        for split, rows in pairs.items():
-            self._check_masks(split, _shuffled(rows))
+        if self.rows and not self.format.has_final_ids:
+            self.format = dataclasses.replace(self.format, encoding=self._encoding)
+            self._check_masks(tiles)
         tiles = {split: rows for split, rows in tiles.items() if rows}
         pixels = self.pixel_reader(indices, channels)
         if not self.format.tile_word:
@@ -112,42 +124,65 @@ class MaskTable(FileTable):
         except UserError as error:
             return str(error)
 
-    def _check_masks(self, split: str, rows: list[Row]) -> None:
-        """Reports the first fault in a sample of the masks, and foreground that would be lost."""
+    @functools.cached_property
+    def _encoding(self) -> MaskEncoding:
         try:
-            # With more than two classes, a few validation masks may well show only class 0.
-            if split == "train" or len(self.class_names) == 2:
-                self.format.options.check_foreground(self._stored_masks(rows))
-            pixels = 0
-            for row in rows[:_SAMPLE_MASKS]:
-                pixels += sum(ids.size for ids in self.format.ids(row))
-                if pixels > _SAMPLE_PIXELS:
-                    break
+            encoding = self._masks.encoding(len(self.class_names), lambda: self._scan)
         except UserError as error:
-            self._faults.add(str(error))
+            self._faults.add(str(error))  # Unpaired or damaged files may be its cause.
+            self._faults.raise_any()
+            raise
+        assert self.options.masks
+        self.settings |= self.options.masks.settings(encoding)
+        if self._class_table and self.options.class_names and not self._masks.names:
+            return follow_run(encoding, self._class_table, self.class_names)
+        return encoding
 
-    def _stored_masks(self, rows: list[Row]) -> Iterator[tuple[str, np.ndarray]]:
+    @functools.cached_property
+    def _scan(self) -> MaskScan:
+        def summarize(item: tuple[Row, int]) -> list[tuple[int, MaskSummary]] | str:
+            row, split = item
+            try:
+                planes, ignored = self.format.stored(row), self._masks.ignore_label
+                return [(split, MaskSummary.of(row.target, plane, ignored)) for plane in planes]
+            except UserError as error:
+                return str(error)
+
+        def summaries() -> Iterator[tuple[int, MaskSummary]]:
+            items = zip(self.rows, self.locations.tolist(), strict=True)
+            unique = {row.target: (row, split) for row, split in items}.values()
+            threads = _THREADS_FOR_LARGE_MASKS if self.format.tile_word else _THREADS
+            for result in read_ahead(summarize, unique, 2 * threads, threads):
+                if not isinstance(result, str):
+                    yield from result
+                elif not self.options.resuming:
+                    self._faults.add(result)
+
+        return MaskScan(summaries())
+
+    def _check_masks(self, tiles: Mapping[str, list[Row]]) -> None:
+        """Reports masks that do not fit the encoding."""
+        by_mask = {row.target: row for rows in tiles.values() for row in rows}
+        is_new_run = not self.options.class_names
+        if is_new_run:
+            rows = [by_mask[name] for name in self._scan.suspects() if name in by_mask]
+        else:
+            rows = random.Random(0).sample([*by_mask.values()], min(len(by_mask), _SAMPLE_MASKS))
+        if self.options.unsplit:
+            check_other_masks(self._encoding, self._stored_masks(by_mask.values()))
+        pixels = 0
+        for row in rows:
+            try:
+                pixels += sum(ids.size for ids in self.format.ids(row))
+            except UserError as error:
+                self._faults.add(str(error))
+            if pixels > _SAMPLE_PIXELS and not is_new_run:
+                break
+
+    def _stored_masks(self, rows: Iterable[Row]) -> Iterator[tuple[str, StoredMask | np.ndarray]]:
         for row in rows:
             with contextlib.suppress(UserError):  # It is reported when the pair is read.
                 yield from ((row.target, plane) for plane in self.format.stored(row))
-
-    def _no_class_count(self, rows: list[Row]) -> UserError:
-        """Lists the ids in a sample of masks. A class may be rare, so that is only a hint."""
-        ids: set[int] = set()
-        pixels = 0
-        for name, stored in self._stored_masks(_shuffled(rows)[:_SAMPLE_MASKS]):
-            ids |= masks.stored_ids(stored, name)
-            if (pixels := pixels + stored.size) > _SAMPLE_PIXELS:
-                break
-        fix = (
-            f"For black and white masks, that is {masks.BINARY_SETTINGS}."
-            if ids == {0, 255}
-            else "If an id marks unlabelled pixels, give it as data.ignore_label."
-        )
-        return UserError(
-            "Set data.num_classes or data.class_names. "
-            f"A sample of the masks holds the ids {masks.listed(sorted(ids))}. {fix}"
-        )
 
 
 class PairExamples(Examples):
@@ -189,7 +224,3 @@ class TileExamples(Examples):
 
     def target(self, index: int) -> np.ndarray:
         return self._store.ids(self._rows[index])
-
-
-def _shuffled(rows: list[Row]) -> list[Row]:
-    return random.Random(0).sample(rows, len(rows))

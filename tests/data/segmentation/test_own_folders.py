@@ -110,15 +110,15 @@ def test_one_bit_masks_are_two_classes(tmp_path):
     np.testing.assert_array_equal(only_target(tmp_path, ids == 1, num_classes=2), ids)
 
 
-@pytest.mark.parametrize("num_classes", [None, 2, 3])
-def test_black_and_white_masks_are_never_all_background(tmp_path, num_classes):
+@pytest.mark.parametrize("data", [{"num_classes": None}, {"num_classes": 2, "ignore_label": -1}])
+def test_black_and_white_masks_are_never_all_background(tmp_path, data):
     ids = random_ids(2)
     for n in range(40):  # Nearly all are empty, as where the foreground is rare.
-        mask = ids * np.uint8(255 * (n == 17 or num_classes is None))
+        mask = ids * np.uint8(255 * (n == 17))
         save_pair(tmp_path / f"images/{n}.png", tmp_path / f"masks/{n}.png", ids, mask)
-    with pytest.raises(UserError, match=r"num_classes=2 --config\.data\.ignore_label=-1"):
-        read(tmp_path, num_classes=num_classes, val_fraction=0.0)
-    train = read(tmp_path, num_classes=2, ignore_label=-1, val_fraction=0.0).splits["train"]
+    with pytest.raises(UserError, match=r"17\.png, hold only 0 and 255, but .* 3 classes"):
+        read(tmp_path)
+    train = read(tmp_path, val_fraction=0.0, **data).splits["train"]
     [index] = [i for i in range(40) if train.name(i).endswith("/17.png")]
     np.testing.assert_array_equal(train.target(index), ids)
 
@@ -181,7 +181,6 @@ def test_faults_are_refused_before_training(tmp_path, damage, cause):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ({"num_classes": None}, r"Set data\.num_classes.* ids 0, 1, 2\."),
         ({"class_names": ("a", "b")}, "3 different names"),
         ({"class_names": ("a", "b", "a")}, "3 different names"),
         ({"colors": ("red", "green", "blue")}, "#rrggbb, not 'red'"),

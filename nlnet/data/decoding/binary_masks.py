@@ -1,0 +1,108 @@
+"""Tells black-and-white masks, soft or compressed ones included, from masks of more classes."""
+
+import dataclasses
+
+import numpy as np
+
+from nlnet.data.decoding.mask_files import WHITE, StoredMask, count_values
+
+THRESHOLD = 128
+DARK = 32  # Compression moves black and white by less than this.
+_MAX_TINT = 24  # between the bands of a grey that was compressed as colour
+_MIN_EDGE_STEP = 12  # Across 3 pixels, an edge changes by more than this, and an area does not.
+_MAX_SMOOTH_SHARE = 0.1
+
+
+def without_ignored(mask: StoredMask, ignore_label: int) -> tuple[StoredMask, np.ndarray | None]:
+    """The mask with its ignored pixels at 0, and where they are. White is never ignored."""
+    if ignore_label == WHITE or mask.is_lossy:
+        return mask, None
+    ignored = mask.values == ignore_label
+    if ignored.ndim == 3:
+        ignored = ignored[..., :1]
+    if not ignored.any():
+        return mask, None
+    values = np.where(ignored, 0, mask.values)
+    return dataclasses.replace(mask, values=values), ignored.reshape(values.shape[:2])
+
+
+def brightness(mask: StoredMask, use_alpha: bool = False) -> np.ndarray | None:
+    """uint8 [height, width] of the greys that a viewer shows, or None if it is not grey.
+
+    A mask of one colour is drawn in its alpha band, if at all. `use_alpha` prefers that band.
+    """
+    bands = np.atleast_3d(mask.values)
+    if mask.palette is not None:
+        used = mask.palette[list(count_values(mask.values))]
+        merges_ids = len(np.unique(used, axis=0)) < len(used)
+        if merges_ids or (_is_tinted(used[None, :, :3]) and used.shape[-1] == 3):
+            return None
+        bands = mask.palette[mask.values]
+    if bands.shape[-1] > 4:
+        return None
+    if bands.shape[-1] in (2, 4):
+        bands, alpha = bands[..., :-1], bands[..., -1:]
+        if (use_alpha and mask.palette is None) or (
+            alpha.min() < WHITE and (bands == bands[0, 0]).all()
+        ):
+            bands = alpha
+    if bands.dtype != np.uint8:
+        high = bands.max()
+        if not (bands.min() >= 0 and high < 2**16):
+            return None
+        if high > WHITE:
+            bands = bands // 256
+        elif bands.dtype.kind == "f" and high <= 1:
+            bands = np.rint(bands * WHITE) if (bands % 1).any() else bands
+        bands = bands.astype(np.uint8)
+    if bands.shape[-1] == 1:
+        return bands[..., 0]
+    return None if _is_tinted(bands) else np.maximum.reduce(np.moveaxis(bands, -1, 0).copy())
+
+
+def ink(mask: StoredMask) -> tuple[int, ...] | None:
+    """The one colour of a mask that is drawn on a transparent ground, or None if it is not."""
+    values = mask.values
+    if values.shape[2:] not in ((2,), (4,)) or values[..., -1].all():
+        return None
+    visible = values[values[..., -1] > 0][:, :-1]
+    if not visible.size:
+        return None
+    return tuple(np.resize(visible[0], 3).tolist()) if (visible == visible[0]).all() else None
+
+
+def is_black_and_white(grey: np.ndarray, is_lossy: bool) -> bool:
+    """Whether any other grey is only an edge or noise. A class of its own would be an area."""
+    levels = count_values(grey)
+    between = levels.keys() - {0, WHITE}
+    if not between or (max(levels) == 1 and not is_lossy):
+        return True
+    if max(between) < DARK and not is_lossy:  # These are ids, since blurring leaves higher ones.
+        return False
+    low, high = _block_ranges(grey, 8)
+    areas = np.unique(low[low == high])
+    if (areas < DARK).sum() > 1 or (areas > WHITE - DARK).sum() > 1 or _is_middle(areas).any():
+        return False
+    middle = sum(count for level, count in levels.items() if DARK <= level <= WHITE - DARK)
+    low, high = _block_ranges(grey, 3)
+    smooth = 9 * np.count_nonzero(_is_middle(low) & (high - low <= _MIN_EDGE_STEP))
+    return bool(smooth <= _MAX_SMOOTH_SHARE * middle and middle <= grey.size / 2)
+
+
+def _is_middle(levels: np.ndarray) -> np.ndarray:
+    return (levels >= DARK) & (levels <= WHITE - DARK)
+
+
+def _is_tinted(bands: np.ndarray) -> bool:
+    return any(
+        np.abs(bands[..., index].astype(np.int16) - bands[..., 0]).max() > _MAX_TINT
+        for index in (1, 2)
+    )
+
+
+def _block_ranges(grey: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest value in each whole square of this side."""
+    rows, columns = grey.shape[0] // side, grey.shape[1] // side
+    blocks = grey[: rows * side, : columns * side].reshape(rows, side, columns, side)
+    pixels = blocks.transpose(1, 3, 0, 2).reshape(side * side, rows, columns)
+    return pixels.min(0), pixels.max(0)
