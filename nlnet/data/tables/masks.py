@@ -42,9 +42,9 @@ class MaskTable(FileTable):
     ) -> None:
         """`class_names` are the reader's own, if it has any. A class table overrides them."""
         assert options.masks
+        super().__init__(splits, options.class_names, options)
         if format is ImageFormat and volumes.has_volumes(self.rows):
             format = volumes.VolumeFormat
-        super().__init__(splits, options.class_names, options)
         self._faults, self._masks, self._class_table = options.faults, options.masks, None
         if not format.has_final_ids:
             examples = [rows[0].target for rows in splits.values() if rows]
