@@ -1,6 +1,7 @@
 """Tells black-and-white masks, soft or compressed ones included, from masks of more classes."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -11,6 +12,7 @@ DARK = 32  # Compression moves black and white by less than this.
 _MAX_TINT = 24  # between the bands of a grey that was compressed as colour
 _MIN_EDGE_STEP = 12  # Across 3 pixels, an edge changes by more than this, and an area does not.
 _MAX_SMOOTH_SHARE = 0.1
+_MIN_SLOPE_SHARE = 0.25
 
 
 def without_ignored(mask: StoredMask, ignore_label: int) -> tuple[StoredMask, np.ndarray | None]:
@@ -42,9 +44,11 @@ def brightness(mask: StoredMask, use_alpha: bool = False) -> np.ndarray | None:
         return None
     if bands.shape[-1] in (2, 4):
         bands, alpha = bands[..., :-1], bands[..., -1:]
-        if (use_alpha and mask.palette is None) or (
-            alpha.min() < WHITE and (bands == bands[0, 0]).all()
-        ):
+        if use_alpha and mask.palette is None:
+            bands = alpha
+        elif alpha.min() < WHITE and (bands == bands[0, 0]).all():
+            if alpha.any() and not bands.any() and mask.palette is None:
+                return None  # This is black ink, or else an empty mask with a margin of no data.
             bands = alpha
     if bands.dtype != np.uint8:
         high = bands.max()
@@ -57,18 +61,16 @@ def brightness(mask: StoredMask, use_alpha: bool = False) -> np.ndarray | None:
         bands = bands.astype(np.uint8)
     if bands.shape[-1] == 1:
         return bands[..., 0]
-    return None if _is_tinted(bands) else np.maximum.reduce(np.moveaxis(bands, -1, 0).copy())
+    return None if _is_tinted(bands) else functools.reduce(np.maximum, np.moveaxis(bands, -1, 0))
 
 
 def ink(mask: StoredMask) -> tuple[int, ...] | None:
-    """The one colour of a mask that is drawn on a transparent ground, or None if it is not."""
-    values = mask.values
-    if values.shape[2:] not in ((2,), (4,)) or values[..., -1].all():
+    """The colour of the visible pixels, if the mask has an alpha band and they have only one."""
+    if not mask.has_alpha:
         return None
-    visible = values[values[..., -1] > 0][:, :-1]
-    if not visible.size:
-        return None
-    return tuple(np.resize(visible[0], 3).tolist()) if (visible == visible[0]).all() else None
+    visible = mask.values[mask.values[..., -1] > 0][:, :-1]
+    is_flat = visible.size and (visible == visible[0]).all()
+    return tuple(np.resize(visible[0], 3).tolist()) if is_flat else None
 
 
 def is_black_and_white(grey: np.ndarray, is_lossy: bool) -> bool:
@@ -86,7 +88,18 @@ def is_black_and_white(grey: np.ndarray, is_lossy: bool) -> bool:
     middle = sum(count for level, count in levels.items() if DARK <= level <= WHITE - DARK)
     low, high = _block_ranges(grey, 3)
     smooth = 9 * np.count_nonzero(_is_middle(low) & (high - low <= _MIN_EDGE_STEP))
-    return bool(smooth <= _MAX_SMOOTH_SHARE * middle and middle <= grey.size / 2)
+    if smooth > _MAX_SMOOTH_SHARE * middle or middle > grey.size / 2:
+        return False
+    return is_lossy or _count_slopes(grey) >= _MIN_SLOPE_SHARE * middle
+
+
+def _count_slopes(grey: np.ndarray) -> int:
+    """Middle greys with a lighter neighbour. Edges have one, and a class of thin lines has not."""
+    padded = np.pad(grey, 1)
+    neighbours = padded[:-2, 1:-1], padded[2:, 1:-1], padded[1:-1, :-2], padded[1:-1, 2:]
+    return int(
+        np.count_nonzero(_is_middle(grey) & (functools.reduce(np.maximum, neighbours) > grey))
+    )
 
 
 def _is_middle(levels: np.ndarray) -> np.ndarray:

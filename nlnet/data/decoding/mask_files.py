@@ -33,6 +33,10 @@ class StoredMask:
         values = mask.view(np.uint8).clip(max=1) if mask.dtype == bool else mask
         return cls(values[..., 0] if values.shape[2:] == (1,) else values)
 
+    @property
+    def has_alpha(self) -> bool:
+        return self.values.shape[2:] in ((2,), (4,))
+
     @functools.cached_property
     def is_colored(self) -> bool:
         """Whether it has red, green and blue bands that differ."""

@@ -106,7 +106,7 @@ def id_plane(mask: StoredMask, name: str) -> np.ndarray:
                 f"{name} is colour-coded, with the colours {listed(colors)}. "
                 "Set data.colors to each class's colour, in the order of the ids."
             )
-        if values.shape[-1] in (2, 4) and np.ptp(values[..., -1]) and not np.ptp(values[..., 0]):
+        if mask.has_alpha and np.ptp(values[..., -1]) and not np.ptp(values[..., 0]):
             raise UserError(f"{name} is drawn in its transparency alone. Store ids as grey values.")
         values = values[..., 0]
     if values.dtype.kind == "f" and not (np.isfinite(values) & (values == np.rint(values))).all():

@@ -40,6 +40,7 @@ class MaskSummary:
     look: Look
     alpha_look: Look  # if an alpha band counts instead of the colours
     ink: tuple[int, ...] | None
+    is_opaque: bool
     palette: np.ndarray | None  # the file's own, packed
     is_lossy: bool
     is_colored: bool
@@ -52,16 +53,14 @@ class MaskSummary:
             ids.update({int(value): count for value, count in counts.items()})
         plain = binary_masks.without_ignored(mask, ignore_label)[0]
         look = alpha_look = _look(plain, use_alpha=False)
-        ink = binary_masks.ink(mask)
-        if mask.values.shape[2:] in ((2,), (4,)):
-            alpha_look = _look(plain, use_alpha=True)
-            if mask.values[..., -1].any() and not ink and len(mask.color_counts()) > 1:
-                alpha_look = Look.OTHER
+        colors, ink, is_opaque = mask.color_counts(), binary_masks.ink(mask), True
+        if mask.has_alpha:
+            alpha = mask.values[..., -1]
+            alpha_look = _look(plain, use_alpha=True) if ink or not alpha.any() else Look.OTHER
+            is_opaque = bool(alpha.all())
         palette = pack(mask.palette[None])[0] if mask.is_indexed else None  # type: ignore[index]
-        colors = mask.color_counts()
-        return cls(
-            name, ids, colors, look, alpha_look, ink, palette, mask.is_lossy, mask.is_colored
-        )
+        looks = look, alpha_look, ink, is_opaque
+        return cls(name, ids, colors, *looks, palette, mask.is_lossy, mask.is_colored)
 
 
 class MaskScan:
@@ -71,7 +70,8 @@ class MaskScan:
         """Takes each mask's split and summary."""
         self.ids, self.colors = collections.Counter[int](), collections.Counter[int]()
         self.looks, self.alpha_looks = collections.Counter[Look](), collections.Counter[Look]()
-        self.inks: set[tuple[int, ...]] = set()
+        self.inks: set[tuple[int, ...]] = set()  # of masks of one colour on a transparent ground
+        self.fills: set[tuple[int, ...]] = set()  # of masks of one colour with an opaque alpha
         self.first: dict[object, str] = {}  # the first mask with each id, colour, look or trait
         self.most_colors = (0, "")
         self.indexed: set[tuple[int, int]] = set()  # palette entries in use: index and colour
@@ -96,8 +96,8 @@ class MaskScan:
                     self.first.setdefault((kind, value), mask.name)
         self.looks[mask.look] += 1
         self.alpha_looks[mask.alpha_look] += 1
-        if mask.ink and len(self.inks) < 2:
-            self.inks.add(mask.ink)
+        if mask.ink and len(inks := self.fills if mask.is_opaque else self.inks) < 2:
+            inks.add(mask.ink)
         self.most_colors = max(self.most_colors, (len(mask.colors), mask.name))
         if mask.palette is None:
             self.plain_ids |= mask.ids.keys() & self.ids.keys()
@@ -174,7 +174,7 @@ def _look(mask: StoredMask, use_alpha: bool) -> Look:
 
 
 def _binary_kind(scan: MaskScan, count: int, ignore_label: int) -> str | None:
-    if len(scan.inks) == 1 and Look.OTHER not in scan.alpha_looks:
+    if len(scan.inks) == 1 and scan.fills <= scan.inks and Look.OTHER not in scan.alpha_looks:
         return "alpha" if Look.WHITE in scan.alpha_looks else None
     if Look.OTHER in scan.looks or Look.WHITE not in scan.looks or len(scan.inks) > 1:
         return None

@@ -140,6 +140,12 @@ def test_255_that_may_be_either_is_refused(tmp_path, masks):
     assert IGNORED not in targets(tmp_path, mask_encoding="threshold")
 
 
+def test_classes_of_thin_lines_are_no_soft_edges(tmp_path):
+    lines = 0 * BOX
+    lines[:, 2::6] = 51, 102, 153, 204, 255
+    assert len(offered(write(tmp_path, lines), "colors")) == 6
+
+
 def test_a_stray_pixel_does_not_make_white_ignored(tmp_path):
     stray = WHITE_BOX.copy()
     stray[0, 0] = 1
