@@ -25,6 +25,7 @@ _LOG = logging.getLogger(__name__)
 _LIST_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 _ENTRY_KEY = re.compile(r'"(categories|category_id)"\s*:|"images"\s*:[^\]]{0,999}"file_name"')
 _MAX_FILES_IN_FOLDER = 100  # More than this are files for single images, in another format.
+_NO_POLYGON = shapes.Polygons(())  # what is left of outlines with one or two points
 
 
 def accepts(path: str) -> bool:
@@ -73,7 +74,7 @@ def _read_file(
         if not isinstance(content, dict) or not isinstance(content.get(key, []), list):
             raise UserError(f"{file} is not a COCO file: it has no list of {key}.")
     annotations, faults = content.get("annotations", []), drawings.options.faults
-    if not annotations and split == "test":
+    if not annotations and (split == "test" or "annotations" not in content):
         return  # Its images are there to be predicted.
     _require_outlines(file, annotations, split)
     names = {}
@@ -99,7 +100,7 @@ def _read_file(
                     box = shapes.Polygons((shapes.box(*map(float, outline)),))
                     drawing.unknown.append(Shape(IGNORE, box))
                 drawings.skipped[NO_OUTLINE] += 1
-            elif not region[0]:
+            elif region == _NO_POLYGON:
                 drawings.skipped[NO_AREA] += 1
             elif _is_crowd(annotation):
                 crowds.append((drawing, Shape(names[category], region)))
@@ -144,7 +145,7 @@ def _categories(categories: list[dict[str, Any]], annotations: list[Any]) -> dic
 
 def _require_outlines(file: str, annotations: list[Any], split: str) -> None:
     regions = [each.get("segmentation") for each in annotations if isinstance(each, dict)]
-    regions = [each for each in regions if isinstance(each, Exception) or (each and each[0])]
+    regions = [each for each in regions if each and each != _NO_POLYGON]
     if annotations and not regions:
         raise UserError(
             f"{file} has no polygon or run-length mask, and boxes alone cannot train or score "

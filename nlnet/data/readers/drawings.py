@@ -185,6 +185,8 @@ class Drawings:
             )
         if unknown:
             _LOG.warning("The run lacks the classes %s, so their pixels are ignored.", unknown)
+        if not self.options.class_names:
+            self.options.masks.class_names(names)  # refuses too many, or another data.num_classes
         ids |= dict.fromkeys(["", *backgrounds], background)
         return names, ids | dict.fromkeys([IGNORE, *unknown], IGNORED)
 

@@ -41,12 +41,13 @@ class Figure(NamedTuple):
         left, top = points.min(0).clip(0).astype(int)
         right, bottom = points.max(0).clip(0).astype(int) + 1
         window = ids[top:bottom, left:right]
+        if not window.size:
+            return
         picture = Image.new("1", window.shape[::-1])
         pen = ImageDraw.Draw(picture)
         draw = pen.ellipse if self.is_circle else pen.polygon
         draw((points - (left, top)).ravel().tolist(), fill=1, outline=1)
-        if window.size:
-            window[np.asarray(picture)] = value
+        window[np.asarray(picture)] = value
 
 
 class Patch(NamedTuple):
@@ -116,7 +117,10 @@ def _image(file: str, content: dict[str, Any], index: references.ImageIndex) -> 
         if len(found) == 1 and os.path.dirname(found[0]) == os.path.dirname(file):
             return found[0]
     is_stale = not stated or (len(found) == 1 and not index.candidates(stated, file, split))
-    return index.find(stem if is_stale else stated, file, split)
+    image = index.find(stem if is_stale else stated, file, split)
+    if split and index.split_of(image) not in (None, split):
+        raise references.MissingImageError(f"Its image is not in {split}. Add it there.")
+    return image
 
 
 def _extract(content: dict[str, Any], relative: str, folder: str) -> str:
