@@ -21,7 +21,8 @@ CLASSES = 3
 BOTH = {"nlconv": True, "nlconv_stages": (2,), "nlpool": True}
 # Deeper ResNets only repeat these blocks, and take long to compile.
 FEW_BLOCKS = {name: (path, (1, 2, 1, 1)) for name, (path, _) in LAYOUTS.items()}
-NETWORKS = {name: {"depth": 2} for name in UNETS} | {
+# The two dilated U-Nets differ only in a number.
+NETWORKS = {name: {"depth": 2} for name in UNETS if name != "unet_dilation2"} | {
     "tsc_net": {"depth": 2, "nlconv": True},
     "resnet18": BOTH | {"stem": "small", "linear_pools": True},
     "resnet50": BOTH,
