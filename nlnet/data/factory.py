@@ -273,14 +273,16 @@ def _unused(
     root: str, table: Table, assignment: splitting.Assignment | None, faults: Faults
 ) -> dict[str, str]:
     """Every image under `root` that is in no split, with the reason."""
-    if not listing.is_folder(root):
+    try:
+        names = listing.list_names(root)
+    except UserError:  # It is a file, or has a folder that is unreadable and that nothing needs.
         return faults.unused
-    named = set(table.files())
-    paths = (os.path.join(root, name) for name in listing.list_names(root))
+    named = set(map(os.path.normpath, table.files()))
+    paths = ((name, os.path.join(root, name)) for name in names)
     unused = {
-        path: faults.unused.get(path) or _reason(path[len(root) :])
-        for path in paths
-        if path not in named
+        path: faults.unused.get(path) or _reason(name)
+        for name, path in paths
+        if os.path.normpath(path) not in named
     }
     if assignment:
         left_out = np.ones(len(table.rows), bool)

@@ -87,7 +87,8 @@ def classes_in(*folders):
         (classes_in("train", "eval"), [6, 6, 0, 0]),
         ([*classes_in("TrainingSet", "test_set"), "single/#.png"], [6, 0, 6, 3]),
         ([*classes_in("train", "val"), "test/images/#.png", "logo#.png"], [6, 6, 0, 6]),
-        (["train/cat/test/#.png", "train/dog/a/#.png"], [6, 0, 0, 0]),
+        (["train/cat/test/#.png", "train/dog/a/#.png", "val/cat/train/#.png"], [6, 3, 0, 0]),
+        ([*classes_in("train", "val"), "runs/a/#.png", "runs/b/#.png"], [6, 6, 0, 6]),
         (["cat/#.png", "dog/#.png", "dog/#_mask.png"], [6, 0, 0, 3]),
     ],
 )
@@ -105,7 +106,7 @@ def test_class_layouts_that_need_no_setting(files, expected, tmp_path):
             [("diesel steam", [6, 0, 0, 6]), ("bus car train", [12, 0, 0, 0])],
         ),
         (
-            classes_in("train", "val", "Bob's extra, [1]"),
+            classes_in("train", "eval", "Bob's extra, [1]"),
             [("cat dog", [6, 6, 0, 6]), ("cat dog", [12, 6, 0, 0])],
         ),
         ([*classes_in("train"), "val/images/#.png"], [("cat dog", [6, 0, 0, 3])]),
@@ -238,6 +239,11 @@ def test_a_run_of_format_1_keeps_its_reading(tmp_path):
     assert outline(open_source(config("classify", photos), None, ("cat", "dog"), 3)) == [6, 0, 0, 6]
     masks = make(tmp_path / "masks", "images/n#.png", "masks/n#.png", "gt/n#.png")
     assert outline(open_source(config("segment", masks), None, ("0", "1"), 3)) == [3, 0, 0, 3]
+
+
+def test_a_class_called_valid_is_no_split(tmp_path):
+    make(tmp_path, "valid/#.png", "invalid/#.png")
+    assert outline(read_catalog(config("classify", tmp_path, val_fraction=0.001))) == [4, 2, 0, 0]
 
 
 def test_the_summary_gives_the_reasons(tmp_path):

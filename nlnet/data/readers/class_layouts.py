@@ -58,7 +58,13 @@ def _guess_splits(top: Folder, splits: dict[str, str], root: str, known: Collect
         return Guess(as_classes, problem)
 
     has_class = {name for name in inner if names & set(map(normalize_name, inner[name].folders))}
-    labelled = has_class | {name for name in inner if len(inner[name].folders) > 1 or name in names}
+    labelled = {
+        name
+        for name, folder in top.folders.items()
+        if normalize_name(name) in names
+        or (name in splits and len(inner[name].folders) > 1)
+        or any(names.intersection(map(normalize_name, each.folders)) for each in folder.walk())
+    }
     used: dict[str, str] = {}
     for name in sorted(splits, key=lambda name: (name != main, not listing.plain_split(name))):
         is_plain = listing.plain_split(name) and (splits[name] == "val" or name in labelled)

@@ -11,6 +11,8 @@ from nlnet.data.readers.tree import Folder
 from nlnet.data.tables.base import UNKNOWN_CLASS, Reader, ReadOptions, Row
 from nlnet.data.tables.labels import LabelTable
 
+_UNREADABLE = "are in a format that classification cannot read. Convert them to PNG or TIFF."
+
 
 def read(path: str, options: ReadOptions) -> LabelTable:
     inside = patterns.relative(path, options.layout.images)
@@ -21,6 +23,8 @@ def read(path: str, options: ReadOptions) -> LabelTable:
     masks = pairing.masks_beside_images(everything, ("mask",))
     options.faults.add_unused((os.path.join(path, name) for name in masks), "masks")
     names = [name for name in everything if listing.is_picture(name) and name not in masks]
+    if everything and not names:
+        raise LayoutError(f"{os.path.join(path, everything[0])} and all others {_UNREADABLE}")
     if not listing.is_folder(folder):
         return _read_pattern(path, patterns.match(path, inside, names), options)
 
@@ -32,7 +36,8 @@ def read(path: str, options: ReadOptions) -> LabelTable:
         raise choose(problem, ((what, flags(images=text)) for text, what in readings.items()))
     [text] = readings
     _refuse_other_formats(path, text, everything)
-    table = _read_pattern(path, patterns.Pattern(text, names), options, listing.has_val(folder))
+    has_val = listing.has_empty_val(folder) and text != os.path.join(inside, "*/**")
+    table = _read_pattern(path, patterns.Pattern(text, names), options, has_val)
     if options.unsplit and len(set(table.locations.tolist())) > 1:
         example = listing.find_splits(path).get("val", "its validation folder")
         raise LayoutError(f"{path} holds splits. Give one of them, such as {example}.")
@@ -43,16 +48,19 @@ def _read_pattern(
     root: str, pattern: patterns.Pattern, options: ReadOptions, has_val: bool = False
 ) -> LabelTable:
     depths = _class_depths(root, pattern)
-    parts = {name: name.split("/") for name in depths}
     # Folders that `**` matches inside a class say nothing about the split.
-    after = sum(each not in ("**", "**/") for each in pattern.wildcards[: pattern.in_folders]) > 1
-    outside = (
-        "/".join(parts[name][:depth] + parts[name][depth + 1 : -1][:after]) + "/"
-        for name, depth in depths.items()
+    last = max(
+        (n for n in range(pattern.in_folders) if pattern.wildcards[n] != "**/"), default=None
     )
+    around = []
+    for name, depth in depths.items():
+        parts = name.split("/")
+        end = depth if last is None else pattern.depth(name, last)
+        around.append("/".join([*parts[:depth], *parts[depth + 1 : end + 1], ""]))
     files = collections.defaultdict(list)
-    for (name, depth), split in zip(depths.items(), listing.splits_of(list(outside)), strict=True):
-        files[split].append((parts[name][depth], name, "/".join(parts[name][depth:])))
+    for (name, depth), split in zip(depths.items(), listing.splits_of(around), strict=True):
+        inner = name.split("/", depth)[-1]
+        files[split].append((inner.partition("/")[0], name, inner))
     names = options.class_names or tuple(
         sorted({normalize_name(label) for label, _, _ in files["train"]})
     )
@@ -95,8 +103,7 @@ def _refuse_other_formats(root: str, text: str, names: list[str]) -> None:
         others = [name for name in others if listing.split_suffix(name)[0] not in stems]
         if lost := [name for name in patterns.Pattern(text, others).matches if "/" in name]:
             raise choose(
-                f"{len(lost):,} labelled images, such as {os.path.join(root, lost[0])}, are in a "
-                "format that classification cannot read. Convert them to PNG or TIFF.",
+                f"{len(lost):,} labelled images, such as {os.path.join(root, lost[0])}, {_UNREADABLE}",
                 [("To leave them out", flags(images=text))],
             )
 

@@ -26,7 +26,7 @@ _VOLUME_SUFFIXES = (".nii", ".nii.gz")
 # Images that no decoder here reads. They are listed so that they cannot vanish.
 _OTHER_SUFFIXES = tuple(
     f".{suffix}"
-    for suffix in "cr3 czi dcm dicom exr ima jxl mha mhd nd2 npy nrrd raf svg".split()  # noqa: SIM905
+    for suffix in "cr3 czi dcm dicom exr ima jxl mha mhd nd2 npy nrrd raf raw".split()  # noqa: SIM905
 )
 _MASK_WORD = re.compile(r"masks?|labels?|ann(ot(ations?)?)?|gt|seg(mentations?)?|truth")
 _CLUTTER = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
@@ -95,8 +95,10 @@ def plain_split(name: str) -> str | None:
     return _SPLIT_OF_FOLDER.get(name.lower())
 
 
-def has_val(folder: str) -> bool:
-    return "val" in map(plain_split, list_folders(folder))
+def has_empty_val(folder: str) -> bool:
+    """Whether there is a validation folder without images, which turns the automatic split off."""
+    inside = list_folders(folder).items()
+    return any(plain_split(name) == "val" and not any_image(at) for name, at in inside)
 
 
 @functools.lru_cache(4096)
@@ -116,12 +118,13 @@ def split_of_path(relative: str) -> str | None:
 def splits_of(names: Sequence[str]) -> list[str]:
     """Each file's split, by its folders. All files train if those name only one split.
 
-    A name such as "test_tube" counts only if every file is in a split's folder.
+    A name such as "test_tube" counts only beside "train", or if every file has a split.
     """
     splits = [split_of_path(name) for name in names]
     if not all(splits):
         folders = (reversed(name.split("/")[:-1]) for name in names)
-        splits = [next(filter(None, map(plain_split, each)), None) for each in folders]
+        plain = [next(filter(None, map(plain_split, each)), None) for each in folders]
+        splits = splits if "train" in plain else plain
     is_one = len(set(splits)) == 1
     return ["train" if is_one else split or "train" for split in splits]
 

@@ -56,9 +56,9 @@ def has_image_folder(path: str) -> bool:
 
 def _read_unaided(root: str, names: list[str], faults: Faults) -> _Splits:
     top, known = Folder.of(names), len(faults.messages)
-    if (exported := voc.read_export(root, top, faults)) is not None:
-        return exported
     pairs, is_ambiguous = _choose_pairs(top)
+    if not pairs and (exported := voc.read_export(root, top, faults)) is not None:
+        return exported
     splits = _pair_folders(root, pairs, faults) if pairs else _pair_beside(root, names, faults)
     if faults.resuming:
         return splits
@@ -81,7 +81,7 @@ def _read_unaided(root: str, names: list[str], faults: Faults) -> _Splits:
             found.append(mask_patterns.try_out(root, next(texts), next(texts), names))
         problem = f"{root} can be read in several ways, or has masks that would go unused."
         raise _choose(root, problem, found)
-    if listing.has_val(root):  # An empty val folder turns the automatic split off.
+    if listing.has_empty_val(root):
         splits.setdefault("val", [])
     return splits
 
@@ -120,7 +120,14 @@ def _no_layout(root: str, top: Folder) -> str:
 
 def _choose_pairs(top: Folder) -> tuple[list[_FolderPair], bool]:
     """One pair of folders for each split, and whether there were more."""
-    found = [inner for pair in _folder_pairs(top) for inner in _inner_splits(pair)]
+
+    def rank(outer: _FolderPair, inner: _FolderPair) -> tuple[int, bool]:
+        """Puts the usual layouts first, so that a folder added later changes no run's reading."""
+        is_plain = any(map(listing.plain_split, inner.images.path.split("/")))
+        return outer.images.path.count("/"), not is_plain
+
+    nested = [(outer, inner) for outer in _folder_pairs(top) for inner in _inner_splits(outer)]
+    found = [inner for _, inner in sorted(nested, key=lambda each: rank(*each))]
     chosen: dict[str, _FolderPair] = {}
     for pair in found:
         chosen.setdefault(pair.split or "train", pair)

@@ -57,7 +57,8 @@ def pair(root: str, images: Pattern, masks: Pattern, faults: Faults) -> dict[str
         return [(pattern.key(name, folders), name) for name in names]
 
     sides = [keyed(images, image_names, True), keyed(masks, mask_names, True)]
-    if len({max((key.count("/") for key, _ in side), default=0) for side in sides}) > 1:
+    depths = {max((key.count("/") for key, _ in side), default=0) for side in sides}
+    if len(depths) > 1 and dict(sides[0]).keys().isdisjoint(dict(sides[1])):
         # Only one side is sorted into folders, so the files' own names have to pair them.
         sides = [keyed(images, image_names, False), keyed(masks, mask_names, False)]
     return pairing.pair_with_splits(root, sides[0], sides[1], faults)
