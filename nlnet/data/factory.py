@@ -26,7 +26,7 @@ from nlnet.data.readers import (
     voc,
 )
 from nlnet.data.source import Catalog, Source, Split
-from nlnet.data.tables.base import Faults, Layout, ReadOptions, Table
+from nlnet.data.tables.base import Faults, Layout, Reader, ReadOptions, Table
 from nlnet.data.tables.mask_options import MaskOptions
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path
@@ -123,19 +123,18 @@ def _read_other_data(config: Config, options: ReadOptions) -> tuple[Table, Fault
     path, own = options.root, options.layout
     plain = dataclasses.replace(own, layout=None, images="", masks="", labels="")
     _check_path(config, path)
-    attempts = [(detection.read, plain)]
+    attempts = [(Reader(detection.read), plain)]
     if listing.is_folder(path):
-        if (named := _NAMED_READERS.get(config.data.source)) and not mask_folders.has_image_folder(
-            path
-        ):
-            attempts.insert(0, (named.read, plain))
+        named = _NAMED_READERS.get(config.data.source)
+        if named and not mask_folders.has_image_folder(path):
+            attempts.insert(0, (named, plain))
         elif own.images or own.masks or own.layout not in (None, "folders") or own.labels:
-            attempts.insert(0, (detection.read, own))
+            attempts.insert(0, (Reader(detection.read), own))
     errors = []
-    for read, layout in attempts:
+    for reader, layout in attempts:
         faults = Faults()
         try:
-            table = read(path, dataclasses.replace(options, layout=layout, faults=faults))
+            table = reader.read(path, dataclasses.replace(options, layout=layout, faults=faults))
             faults.raise_any()
             return table, faults
         except UserError as error:
@@ -265,8 +264,8 @@ def _read_table(config: Config, options: ReadOptions) -> Table:
 def _check_path(config: Config, path: str) -> None:
     if not as_path(path).exists():
         raise UserError(f"There is no folder or file {path}. Check the path.")
-    if path.lower().endswith(".npz"):
-        _refuse_folder_settings(config, "arrays")
+    if path.lower().endswith(".npz") and config.data.get("tile_size"):
+        raise UserError("data.tile_size does not apply to arrays. Use folders.")
 
 
 def _unused(

@@ -96,6 +96,9 @@ def test_class_layouts_that_need_no_setting(files, expected, tmp_path):
     first = config("classify", make(tmp_path, *files))
     catalog = read_catalog(first)
     assert (catalog.class_names, outline(catalog)) == (("cat", "dog"), expected)
+    stored = nlnet.config.override(first, catalog.settings)
+    again = open_source(stored, open_source(first).manifest, catalog.class_names)
+    assert (outline(again), again.changes) == (expected, "")
 
 
 @pytest.mark.parametrize(
@@ -161,6 +164,9 @@ def test_mask_layouts_that_need_no_setting(files, expected, tmp_path):
     catalog = read_catalog(first)
     assert outline(catalog) == expected
     assert_paired(catalog)
+    stored = nlnet.config.override(first, catalog.settings)
+    again = open_source(stored, open_source(first).manifest, catalog.class_names)
+    assert (outline(again), again.changes) == (expected, "")
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,7 @@ def read(path: str, options: ReadOptions) -> Table:
             f"This task cannot read {name} labels. Its values of data.layout are "
             f"{', '.join(readers)}."
         )
+    table.settings["data.layout"] = name
     return table
 
 

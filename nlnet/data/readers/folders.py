@@ -103,7 +103,8 @@ def _refuse_other_formats(root: str, text: str, names: list[str]) -> None:
         others = [name for name in others if listing.split_suffix(name)[0] not in stems]
         if lost := [name for name in patterns.Pattern(text, others).matches if "/" in name]:
             raise choose(
-                f"{len(lost):,} labelled images, such as {os.path.join(root, lost[0])}, {_UNREADABLE}",
+                f"{len(lost):,} labelled images, such as {os.path.join(root, lost[0])}, "
+                + _UNREADABLE,
                 [("To leave them out", flags(images=text))],
             )
 

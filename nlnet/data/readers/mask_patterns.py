@@ -181,7 +181,7 @@ def _any_depth(folders: list[str]) -> list[str]:
 def _with_wildcard(first: str, second: str) -> list[str]:
     """The two names with `*` for the longest run of words and numbers that they share."""
     tokens = [_TOKEN.findall(first), _TOKEN.findall(second)]
-    *starts, size = difflib.SequenceMatcher(None, *tokens, False).find_longest_match()
+    *starts, size = difflib.SequenceMatcher(None, tokens[0], tokens[1], False).find_longest_match()
     while size and not tokens[0][starts[0] + size - 1].isalnum():
         size -= 1
     while size and not tokens[0][starts[0]].isalnum():

@@ -70,7 +70,7 @@ def pair_with_splits(
     root: str, images: Sequence[tuple[str, str]], masks: Sequence[tuple[str, str]], faults: Faults
 ) -> dict[str, list[Row]]:
     """Pairs (key, path relative to `root`) entries, and takes the splits from the paths."""
-    split_of_file = {}
+    split_of_file: dict[str, str] = {}
     for side in (images, masks):
         names = [name for _, name in side]
         paths = (os.path.join(root, name) for name in names)
