@@ -241,6 +241,10 @@ def test_a_volume_gives_a_volume_with_its_affine(folders, tile_size):
     expected = np.stack([scored_mask(case, image) for image in slices])
     np.testing.assert_array_equal(mask.dataobj, expected.transpose(2, 1, 0)[::-1, ::-1])
     assert (out / "overlays" / "patient" / "ct.jpg").exists()
+    result = case.predictor.predict([source / "patient/ct.nii", slices[0]])
+    np.testing.assert_array_equal(result["classes"][0], mask.dataobj)
+    np.testing.assert_array_equal(result["probabilities"][0].argmax(-1), mask.dataobj)
+    np.testing.assert_array_equal(result["classes"][1], expected[0])
 
     (source / "cut.nii").write_bytes((source / "patient/ct.nii").read_bytes()[:1000])
     assert case.predictor.predict_files(source, out, skip_bad=True) == [str(source / "cut.nii")]

@@ -17,6 +17,7 @@ from nlnet.data.tables.mask_formats import MaskFormat, Tile, cut_tiles
 from nlnet.errors import UserError
 
 _SAMPLE_FILES = 32
+_ROUNDING = 0.05
 
 
 class VolumeFormat(MaskFormat):
@@ -38,7 +39,7 @@ class VolumeFormat(MaskFormat):
     def stored(self, row: Row) -> Iterator[np.ndarray]:
         values = self._open_mask(row).read()
         for plane in values[..., 0] if values.shape[-1] == 1 else values:
-            yield np.nan_to_num(plane) if plane.dtype.kind == "f" else plane
+            yield _whole(plane) if plane.dtype.kind == "f" else plane
 
     def tiles(self, row: Row, pixels: PixelReader) -> Iterator[Tile]:
         slices, size = contrast.read_slices(self._open(row.image), pixels), self.options.tile_size
@@ -72,6 +73,13 @@ def misfits(paths: Sequence[str], inspect: Callable[[str], int], channels: int) 
             contrast.check_channels(path, count, channels)
         except UserError as error:
             yield str(error)
+
+
+def _whole(plane: np.ndarray) -> np.ndarray:
+    """NaN is background. Ids that were saved with a scan's header are scaled, and a little off."""
+    plane = np.nan_to_num(plane)
+    rounded = np.rint(plane)
+    return rounded if np.abs(plane - rounded).max() < _ROUNDING else plane
 
 
 def _channels(paths: Sequence[str], inspect: Callable[[str], int]) -> Iterator[tuple[str, int]]:
