@@ -9,14 +9,13 @@ import numpy as np
 from nlnet.data import ranges
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.decoding.volumes import Volume, is_nifti, open_volume
-from nlnet.data.preprocess import DTYPE, PER_FILE, ValueRange, to_8_bits
+from nlnet.data.preprocess import DTYPE, PER_FILE, ValueRange, own_range, to_8_bits
 from nlnet.errors import UserError
 
 LUNG_WINDOW = (-1250.0, 250.0)  # Hounsfield units
 
 _AIR = -1024.0  # Lower values only pad the scanner's circle. Raw counts start here.
 _BYTES = (0.0, 255.0)
-_PERCENTILES = (0.5, 99.5)  # become black and white with "per_file"
 # Volumes whose ranges differ by more than this factor have no common scale. An MRI's scale is
 # arbitrary, while a microscope's stack may just be dim.
 _SCAN_SPREAD, _STACK_SPREAD = 1.5, 16
@@ -24,21 +23,22 @@ _MISFIT = 100  # A range this many times wider or narrower than a scan's leaves 
 _MIN_VOLUMES, _MAX_VALUES = 16, 10**9  # bound what is decoded to measure the range
 
 
-def measure_range(paths: Sequence[str], lung_window: bool = False) -> ValueRange:
+def measure_range(paths: Sequence[str], channels: int, lung_window: bool = False) -> ValueRange:
     """The `data.value_range` that suits some training volumes.
 
     Args:
-        paths: The volumes, which have one number of channels.
+        paths: The volumes.
+        channels: The network's. Volumes with another number are left out.
         lung_window: Whether to take LUNG_WINDOW if they are all CT in a known unit.
 
     Returns:
         LOW,HIGH (once, or for each channel) if they have a common scale, or else "per_file".
 
     Example:
-        >>> measure_range(["mri_1.nii.gz", "mri_2.nii.gz"])
+        >>> measure_range(["mri_1.nii.gz", "mri_2.nii.gz"], channels=1)
         'per_file'
     """
-    samples, is_uint8 = _sample_volumes(paths)
+    samples, is_uint8 = _sample_volumes(paths, channels)
     are_scans = any(map(is_nifti, paths))
     if not samples or (all(is_uint8) and not are_scans):
         return DTYPE
@@ -50,7 +50,7 @@ def measure_range(paths: Sequence[str], lung_window: bool = False) -> ValueRange
     if all(in_hounsfield_units):
         return ranges.measure([np.maximum(sample, _AIR) for sample in samples])
     spread = _SCAN_SPREAD if are_scans else _STACK_SPREAD
-    limits = np.array([_own_range(sample) for sample in samples])  # [volumes, channels, 2]
+    limits = np.reshape([own_range(sample) for sample in samples], (len(samples), -1, 2))
     spans = np.ptp(limits, axis=2)
     if any(in_hounsfield_units) or (np.ptp(limits, axis=(0, 2)) > spread * spans.min(0)).any():
         return PER_FILE
@@ -91,14 +91,14 @@ def check_channels(path: str, count: int, channels: int) -> None:
         )
 
 
-def _sample_volumes(paths: Sequence[str]) -> tuple[list[np.ndarray], list[bool]]:
+def _sample_volumes(paths: Sequence[str], channels: int) -> tuple[list[np.ndarray], list[bool]]:
     """A sample of each volume that is not blank, and whether that volume is uint8."""
     samples, is_uint8, decoded = [], [], 0
     for path in random.Random(0).sample(sorted(paths), len(paths)):
         with contextlib.suppress(UserError):  # It is reported when the file is used.
             values = open_volume(path).read()
             decoded += values.size
-            if np.ptp(_finite(sample := ranges.sample(values))):
+            if values.shape[-1] == channels and np.ptp(_finite(sample := ranges.sample(values))):
                 samples.append(sample.astype(np.float32))
                 is_uint8.append(values.dtype == np.uint8)
         if len(samples) >= _MIN_VOLUMES and decoded > _MAX_VALUES:
@@ -110,32 +110,21 @@ def _limits(values: np.ndarray, value_range: ValueRange, name: str) -> ValueRang
     """The range to apply to one volume."""
     if value_range == DTYPE:
         return _by_sign(values, name) if is_nifti(name) else DTYPE
-    sample = ranges.sample(values)
     if value_range == PER_FILE:
-        return tuple(_own_range(sample).ravel())
+        return own_range(values)
+    sample = ranges.sample(values)
     if value_range == LUNG_WINDOW:
         return _lung_window(sample) or _by_sign(values, name)
     if is_nifti(name) and values.dtype != np.uint8:
-        low, high = _own_range(sample.reshape(-1, 1))[0]
+        low, high = own_range(sample.reshape(-1, 1))
         ratio = (high - low) / np.ptp(value_range)
-        if np.ptp(_finite(sample)) and not 1 / _MISFIT < ratio < _MISFIT:
+        if low < high and not 1 / _MISFIT < ratio < _MISFIT:
             raise UserError(
                 f"{name} runs from {low:g} to {high:g}, so data.value_range="
                 f"{','.join(f'{limit:g}' for limit in value_range)} would leave it no contrast. "
                 "Save it on that scale, or train with --config.data.value_range=per_file."
             )
     return value_range
-
-
-def _own_range(sample: np.ndarray) -> np.ndarray:
-    """[channels, 2]: the percentiles, or the extremes where nearly all is background."""
-    limits = []
-    for values in map(_finite, sample.T):
-        low, high = np.percentile(values, _PERCENTILES)
-        if low == high:
-            low, high = values.min(), values.max()
-        limits.append((low, high if low < high else low + 1))
-    return np.array(limits)
 
 
 def _by_sign(values: np.ndarray, name: str) -> tuple[float, float]:

@@ -134,7 +134,7 @@ class Nifti(Volume):
 
     def as_stored(self, slices: np.ndarray) -> np.ndarray:
         orientations = _nibabel().orientations
-        back = orientations.ornt_transform(self._to_slices, orientations.axcodes2ornt("RAS"))
+        back = orientations.ornt_transform(orientations.axcodes2ornt("RAS"), self._to_slices)
         return orientations.apply_orientation(slices, back).reshape(self.shape + slices.shape[3:])
 
     def open_mask(self, path: str) -> Volume:
@@ -209,11 +209,12 @@ class TiffStack(Volume):
         self.path = path
         with _reading(path, "TIFF stack"), open_file(path) as file:
             tiff = Tiff(file)
-            sizes, self._resolution = tiff.page.parent.series[0].sizes, tiff.page.resolution
+            series, self._resolution = tiff.page.parent.series[0], tiff.page.resolution
             self._metadata = tiff.page.parent.imagej_metadata or {}
         self.slice_count, self.slice_size = tiff.shape[0], tiff.shape[1:3]
         self.channels = tiff.shape[3]
-        axes = {axis: size for axis, size in sizes.items() if axis in "TZ"}
+        sizes = zip(series.axes, series.shape, strict=True)
+        axes = {axis: size for axis, size in sizes if axis in "TZ"}
         if math.prod(axes.values()) != self.slice_count:
             axes = {"Z": self.slice_count}
         self._axes, self.shape = "".join(axes) + "YX", (*axes.values(), *self.slice_size)

@@ -69,7 +69,7 @@ class MaskTable(FileTable):
         if not isinstance(self.format, volumes.VolumeFormat):
             return super().pixel_reader(indices, channels)
         training = self.paths(indices["train"]) if "train" in indices else []
-        value_range = self.options.value_range or self.format.measure_range(training)
+        value_range = self.options.value_range or self.format.measure_range(training, channels)
         self.settings["data.value_range"] = value_range
         for rows in indices.values():
             for message in volumes.misfits(self.paths(rows), self.scanner.info, channels):

@@ -46,11 +46,11 @@ class VolumeFormat(MaskFormat):
         for image, ids in zip(slices, self.ids(row), strict=True):
             yield from cut_tiles(image, ids, size) if size else [(image, ids)]
 
-    def measure_range(self, paths: Sequence[str]) -> ValueRange:
-        return contrast.measure_range(paths)
+    def measure_range(self, paths: Sequence[str], channels: int) -> ValueRange:
+        return contrast.measure_range(paths, channels)
 
     def _open(self, path: str) -> Volume:
-        return open_volume(path, format1=getattr(self.options, "kind", "") == "format1")
+        return open_volume(path, format1=self.options.kind == "format1")
 
     def _open_mask(self, row: Row) -> Volume:
         return self._open(row.image).open_mask(row.target)

@@ -204,15 +204,9 @@ def write_pages(path, slices):
 
 
 @pytest.mark.parametrize(
-    ("axes", "options"),
-    [
-        ("ZYX", None),
-        ("ZCYX", {"imagej": True}),
-        ("TZYX", {"imagej": True}),
-        ("CTYX", {"ome": True}),
-    ],
+    ("axes", "kind"), [("ZYX", None), ("ZCYX", "imagej"), ("TZYX", "imagej"), ("CTYX", "ome")]
 )
-def test_tiff_stacks_are_slices_and_give_stacks(tmp_path, axes, options):
+def test_tiff_stacks_are_slices_and_give_stacks(tmp_path, axes, kind):
     ids = random_ids(3, (6, 20, 24))
     grey = np.array([100, 900, 4100], np.uint16)[ids]
     layouts = {"ZCYX": np.stack([grey] * 2, 1), "CTYX": np.stack([grey] * 2)}
@@ -221,8 +215,8 @@ def test_tiff_stacks_are_slices_and_give_stacks(tmp_path, axes, options):
     for path, slices in (image, grey), (mask, ids):
         path.parent.mkdir()
         write_pages(path, slices)
-    if options:
-        tifffile.imwrite(image, stored, metadata={"axes": axes}, **options)
+    if kind:
+        tifffile.imwrite(image, stored, metadata={"axes": axes}, **{kind: True})
     catalog, images, masks = read(tmp_path)
     assert catalog.channels == 1 + ("C" in axes)
     assert catalog.settings["data.value_range"] == (100, 4100)
@@ -266,7 +260,7 @@ def test_measuring_holds_few_volumes_at_a_time(tmp_path):
     path = save(tmp_path / "a.nii", values)
     tracemalloc.start()
     try:
-        measure_range([path] * 12)
+        measure_range([path] * 12, 1)
         assert tracemalloc.get_traced_memory()[1] < 6 * values.nbytes
     finally:
         tracemalloc.stop()
