@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nlnet.data.decoding.images import Values, check_size, from_pillow
+from nlnet.data.decoding.bands import Values
+from nlnet.data.decoding.images import check_size, from_pillow
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.preprocess import DTYPE, to_8_bits
 from nlnet.errors import UserError
@@ -79,8 +80,11 @@ def _from_array(array: np.ndarray, reader: PixelReader, name: str) -> np.ndarray
         raise UserError(f"{name} holds {bands.dtype} values, and pixels are numbers.")
     if value_range == DTYPE:
         bands = _scale_by_type(bands, name)
-    values = Values(bands, has_alpha=bands.shape[-1] in (2, 4), may_be_data=True)
-    if values.has_alpha and bands.shape[-1] != channels and not values.is_transparent:
+    has_alpha = bands.shape[-1] in (2, 4) and bands.shape[-1] != channels
+    values = Values(
+        bands, has_alpha, may_be_data=has_alpha and (bands[..., -1] != bands[0, 0, -1]).any()
+    )
+    if has_alpha and not values.is_transparent:
         raise UserError(
             f"The last of the {bands.shape[-1]} channels of {name} may be transparency or a band "
             "such as infrared. Give image[..., :-1] to drop it, or Image.fromarray(image) to lay "

@@ -68,6 +68,12 @@ def turned(image, format="JPEG"):
     return encoded(np.rot90(image), format, exif=exif, quality=98, subsampling=0)
 
 
+def zeroed_scan_header(jpeg):
+    """A colour JPEG as some phones write it."""
+    end = jpeg.index(b"\xff\xda") + 14
+    return jpeg[: end - 3] + bytes(3) + jpeg[end:]
+
+
 def take(split, steps, first_step=0, shard=(0, 1)):
     return list(itertools.islice(split.training_arrays(first_step, Shard(*shard)), steps))
 

@@ -11,7 +11,7 @@ from PIL import Image, PngImagePlugin
 from nlnet.data.decoding.images import read_image
 from nlnet.data.decoding.mask_files import read_mask
 from nlnet.data.decoding.tensorflow import decode, decode_mask, is_ordinary_jpeg
-from tests.data.helpers import encoded, noise, photo, png, write
+from tests.data.helpers import encoded, noise, photo, png, write, zeroed_scan_header
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")
 
@@ -133,6 +133,11 @@ def test_damaged_exif_stops_neither_decoder(same):
     damaged += [sound[:at] + b"\xff" + sound[at + 1 :] for at in range(6, len(sound))]
     shapes = {same(before_scan(segment(0xE1, each))).shape for each in damaged}
     assert shapes == {(9, 13, 3), (13, 9, 3)}
+
+
+def test_a_phones_scan_header_prints_no_warning(same, capfd):
+    same(zeroed_scan_header(encoded(photo(), "JPEG")))
+    assert "SOS" not in capfd.readouterr().err
 
 
 def test_grey_and_cmyk_jpegs_bitmaps_and_opaque_gifs(same):

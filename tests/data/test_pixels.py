@@ -13,7 +13,7 @@ from nlnet.data.decoding.images import is_image, read_header, read_image, read_v
 from nlnet.data.decoding.inspection import complaints, inspect
 from nlnet.data.preprocess import to_8_bits
 from nlnet.errors import UserError
-from tests.data.helpers import configure, encoded, noise, photo, png, write
+from tests.data.helpers import configure, encoded, noise, photo, png, write, zeroed_scan_header
 
 PHOTO = photo()
 BANDS = {"photometric": "minisblack", "planarconfig": "contig"}
@@ -153,17 +153,19 @@ def test_several_pages_are_never_just_the_first(second, tmp_path):
             read(path)
 
 
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_wide_tiffs_are_turned_as_pillow_turns_others(orientation, tmp_path):
+    for name, values in {"a": PHOTO, "b": PHOTO * np.uint16(257)}.items():
+        tifffile.imwrite(tmp_path / name, values, extratags=[(274, "H", 1, orientation)])
+    np.testing.assert_array_equal(read_image(tmp_path / "b"), read_image(tmp_path / "a"))
+
+
 def test_infrared_marked_as_alpha_does_not_fade_rgb_but_transparency_does(tmp_path):
     infrared = write(tmp_path / "a", encoded(np.dstack([PHOTO, photo(seed=1)[..., 0]]), "TIFF"))
     np.testing.assert_array_equal(read_image(infrared), PHOTO)
     alpha = with_corner(np.full((24, 32), 255, np.uint8), 0)
     cut_out = write(tmp_path / "b", encoded(np.dstack([PHOTO, alpha]), "TIFF"))
     np.testing.assert_array_equal(read_image(cut_out), with_corner(PHOTO.copy(), 255))
-
-
-def zeroed_scan_header(content):
-    end = content.index(b"\xff\xda") + 14
-    return content[: end - 3] + bytes(3) + content[end:]
 
 
 JPEG = encoded(noise(96, 96), "JPEG", quality=95)
@@ -186,6 +188,12 @@ def test_a_jpeg_with_all_its_pixels_is_read_quietly(content, tmp_path, capfd):
     np.testing.assert_array_equal(read_image(path), read_image(write(tmp_path / "b.jpg", JPEG)))
     assert not inspect(path).ordinary  # TensorFlow's decoder would fail or print a warning.
     assert (complaints(path), capfd.readouterr().err) == ([], "")
+
+
+def test_spare_bytes_keep_a_jpeg_from_tensorflow_but_a_flat_end_does_not(tmp_path):
+    padded = JPEG[:-2] + bytes(245) + JPEG[-2:]
+    flat = encoded(np.zeros((256, 256, 3), np.uint8), "JPEG", optimize=True)
+    assert [inspect(write(tmp_path / "a", each)).ordinary for each in (padded, flat)] == [0, 1]
 
 
 @pytest.mark.parametrize("content", [JPEG, PROGRESSIVE], ids=["baseline", "progressive"])

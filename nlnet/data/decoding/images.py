@@ -6,6 +6,7 @@ The format always comes from the content. Every failure is a UserError that name
 import contextlib
 import io
 import logging
+import math
 import os
 import stat
 from collections.abc import Iterator
@@ -14,15 +15,16 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from nlnet.data import ranges
 from nlnet.data.decoding import jpeg, other_formats, tiff
-from nlnet.data.preprocess import DTYPE, ValueRange, to_8_bits
+from nlnet.data.decoding.bands import Values, check_bands, over_white
+from nlnet.data.preprocess import DTYPE, ValueRange
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
 
 Location = str | os.PathLike[str]
 
 MAX_PIXELS = 16384 * 16384
+_MAX_VALUES = 16 * MAX_PIXELS
 Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is below the size of an aerial sheet.
 logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)  # tifffile reads what it cannot
 
@@ -33,7 +35,6 @@ GRAPH_REFUSAL = "Cannot decode an image: "  # starts each refusal of the in-grap
 PNG_DEPTH_OFFSET = 24  # The colour type follows it.
 _JPEG_WITH_RESOLUTION = b"\xff\xd8\xff\xe0\0\x10JFIF\0\1\1\1\0\x48\0\x48\0\0"
 _TAG = ExifTags.Base
-_MIN_OPAQUE_SHARE = 0.25
 _TRANSPOSES = {  # what makes an image of each EXIF orientation upright
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,45 +56,6 @@ class Header(NamedTuple):
     has_alpha: bool = False  # The last of those bands is marked as alpha.
     is_8_bit: bool = True
     slices: int = 1  # more in a TIFF stack
-
-
-class Values(NamedTuple):
-    """An upright image's values, before any scaling."""
-
-    bands: np.ndarray  # [height, width, bands]
-    has_alpha: bool = False  # The last band is marked as alpha.
-    may_be_data: bool = False  # In a TIFF, that mark is often on infrared.
-    no_data: float | None = None
-
-    @property
-    def is_transparent(self) -> bool:
-        """Whether the last band is transparency: flat, or else mostly opaque where it is not 0."""
-        if not (self.has_alpha and self.may_be_data):
-            return self.has_alpha
-        alpha = self.bands[..., -1]
-        visible = alpha[alpha > 0]
-        is_flat = not visible.size or visible.min() == visible.max()
-        return bool(is_flat or np.mean(visible == _opaque_value(alpha)) > _MIN_OPAQUE_SHARE)
-
-    def sample(self, channels: int) -> np.ndarray:
-        """`ranges.sample` of what a network with these channels sees."""
-        pixels = ranges.sample(self.bands, self.no_data)
-        if not self.has_alpha or pixels.shape[-1] == channels:
-            return pixels
-        return pixels[np.asarray(pixels[:, -1]) > 0, :-1] if self.is_transparent else pixels[:, :-1]
-
-    def pixels(self, name: str, channels: int, value_range: ValueRange) -> np.ndarray:
-        """uint8 [height, width, channels]."""
-        bands, count = self.bands, self.bands.shape[-1]
-        check_bands(name, count, self.has_alpha, channels)
-        if count == channels:
-            return to_8_bits(bands, name, value_range)
-        colours = to_8_bits(bands[..., : count - self.has_alpha], name, value_range)
-        if self.is_transparent:
-            white = _opaque_value(bands[..., -1]) if self.may_be_data else 65535
-            colours = np.dstack([colours, to_8_bits(bands[..., -1:], name, (0, white))])
-        picture = Image.fromarray(colours[..., 0] if colours.shape[-1] == 1 else colours)
-        return _over_white(picture, channels)
 
 
 def read_image(
@@ -137,15 +99,6 @@ def from_pillow(
     with naming_errors(name):
         check_size(name, image.height, image.width)
         return _pixels(_load(image), name, channels, value_range)
-
-
-def check_bands(name: str, bands: int, has_alpha: bool, channels: int) -> None:
-    """Refuses an image that cannot give these channels. Grey and RGB give each other."""
-    if bands != channels and not {bands - has_alpha, channels} <= {1, 3}:
-        raise UserError(
-            f"{name} has {bands} channels, but the network takes {channels}. "
-            "Give images that all have the same bands."
-        )
 
 
 def refuse_stack(name: str, slices: int) -> None:
@@ -262,6 +215,11 @@ def open_image(file: IO[bytes], name: str) -> Any:
             return image
     described = tiff.Tiff(file)
     check_size(name, *described.shape[1:3])
+    if math.prod(described.shape[1:]) > _MAX_VALUES:
+        raise UserError(
+            f"{name} has {described.shape[3]:,} bands, and the limit is {_MAX_VALUES:,} values "
+            "for one image. Cut it into smaller ones."
+        )
     return image if is_lossless and described.is_one_page else described
 
 
@@ -326,7 +284,7 @@ def _pixels(
     if isinstance(image, Values):
         return image.pixels(name, channels, value_range)
     if channels in (1, 3):
-        return _over_white(image, channels)
+        return over_white(image, channels)
     check_bands(name, len(image.getbands()), False, channels)
     return np.asarray(image)
 
@@ -379,15 +337,3 @@ def _may_have_pages(image: Any) -> bool:
 
 def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
-
-
-def _opaque_value(alpha: np.ndarray) -> int:
-    return 1 if alpha.dtype.kind in "fb" else 255 if alpha.max() <= 255 else 65535
-
-
-def _over_white(image: Image.Image, channels: int) -> np.ndarray:
-    if image.has_transparency_data:
-        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
-        image.paste(layer, mask=layer)
-    mode = "RGB" if channels == 3 else "L"
-    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))

@@ -26,7 +26,7 @@ _THREADS = 32
 
 
 class ImageInfo(NamedTuple):
-    ordinary: bool  # a complete, upright, 8-bit JPEG in grey or RGB, which tf.data can decode
+    ordinary: bool  # a complete, upright JPEG in grey or RGB, which tf.data decodes quietly
     height: int
     width: int
     bands: int = 3  # These three are as in `Header`.
@@ -86,7 +86,8 @@ def _ordinary_jpeg_size(file: IO[bytes]) -> tuple[int, int] | None:
     segments = jpeg.read_segments(file)
     if not (segments and segments.is_plain and jpeg.has_end(file, segments.scan)):
         return None
-    return None if segments.has_metadata and _is_rotated(file) else segments[:2]
+    is_odd = jpeg.is_padded(file) or (segments.has_metadata and _is_rotated(file))
+    return None if is_odd else segments[:2]
 
 
 def _is_rotated(file: IO[bytes]) -> bool:

@@ -9,7 +9,8 @@ START, END = b"\xff\xd8", b"\xff\xd9"
 
 _SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME = (0xC0, 0xC1), 0xC2
 _EXIF_OR_XMP, _SCAN = 0xE1, 0xDA
-_WHOLE_SCAN = b"\0\x3f\0"  # ends a sequential file's scan header, which some phones fill with zeros
+WHOLE_SCAN = b"\0\x3f\0"  # ends a sequential file's scan header, which some phones fill with zeros
+_PADDING = 12  # equal bytes, after which the decoder is asked
 _DAMAGE = ("Corrupt JPEG data", "Premature end", "Inconsistent progression")
 
 
@@ -36,7 +37,7 @@ def read_segments(file: IO[bytes]) -> Segments | None:
             break
         if kind == _SCAN:
             height, width = int.from_bytes(frame[1:3]), int.from_bytes(frame[3:5])
-            is_plain = file.read(length).endswith(_WHOLE_SCAN) or not is_sequential
+            is_plain = file.read(length).endswith(WHOLE_SCAN) or not is_sequential
             is_plain &= frame[0] == 8 and frame[5:6] in (b"\1", b"\3") and height * width > 0
             return Segments(height, width, is_plain, has_metadata, is_sequential, file.tell())
         if kind in (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME):
@@ -56,13 +57,19 @@ def has_end(file: IO[bytes], scan: int) -> bool:
     return END in file.read()
 
 
+def is_padded(file: IO[bytes]) -> bool:
+    """Whether spare bytes fill the end of the scan, of which libjpeg warns at each decode."""
+    file.seek(-_PADDING - len(END), os.SEEK_END)
+    return len(set(file.read(_PADDING))) == 1 and complaint(file) is not None
+
+
 def repaired(file: IO[bytes]) -> bytes:
     """The content, with an end marker and a standard scan header. No pixel changes."""
     segments = read_segments(file)
     file.seek(0)
     content = file.read()
     if segments and segments.is_sequential:
-        content = content[: segments.scan - 3] + _WHOLE_SCAN + content[segments.scan :]
+        content = content[: segments.scan - 3] + WHOLE_SCAN + content[segments.scan :]
     return content + END
 
 

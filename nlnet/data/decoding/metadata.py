@@ -96,8 +96,8 @@ def chunk_data(chunks: tf.Tensor, prefix: Any) -> tf.Tensor:
 
 
 @traced(0)
-def jpeg_orientation(content: tf.Tensor) -> tf.Tensor:
-    """As `images.exif_orientation` reads it."""
+def jpeg_segments(content: tf.Tensor) -> tf.Tensor:
+    """Each segment from the start marker on, up to and with the header of the first scan."""
 
     def measure(head: tf.Tensor) -> tuple[Any, Any]:
         marker = tf.where(head[0] == 0xFF, head[1], 0)
@@ -105,7 +105,13 @@ def jpeg_orientation(content: tf.Tensor) -> tf.Tensor:
         has_length = (marker >= 0xC0) & (marker < 0xFF) & ((marker < 0xD0) | (marker > 0xD9))
         return tf.where(has_length, integer(head[2:4]) + 2, 1), marker == _START_OF_SCAN
 
-    segments = split_segments(content, 2, measure)
+    return split_segments(content, 0, measure)
+
+
+@traced(0)
+def jpeg_orientation(content: tf.Tensor) -> tf.Tensor:
+    """As `images.exif_orientation` reads it."""
+    segments = jpeg_segments(content)
     app1 = select(segments, tf.strings.substr(segments, 0, 2) == b"\xff\xe1")
     exif = tf.strings.reduce_join(_after(app1, _EXIF_PREFIX))
     return _orientation(exif, _last(_after(app1, _XMP_PREFIX)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from nlnet.data import ranges
 from nlnet.data.decoding import images
+from nlnet.data.decoding.bands import Values, check_bands
 from nlnet.data.decoding.images import Location
 from nlnet.data.decoding.inspection import ImageInfo, inspect, inspect_all
 from nlnet.data.preprocess import DTYPE, ValueRange
@@ -60,7 +61,7 @@ class PixelReader:
 
     def check(self, path: str, info: ImageInfo) -> None:
         """From its header alone, refuses a file that `read` would refuse for its bands."""
-        images.check_bands(path, info.bands, info.has_alpha, self.channels)
+        check_bands(path, info.bands, info.has_alpha, self.channels)
 
     def misfits(self, paths: Sequence[str], inspect: Inspect = inspect) -> Iterator[str]:
         """The errors of `check`."""
@@ -105,7 +106,7 @@ def _infos(paths: Iterable[str], inspect: Inspect) -> Iterator[tuple[str, ImageI
     return ((path, info) for path, info in pairs if info)
 
 
-def _decode_some(infos: dict[str, ImageInfo]) -> Iterator[tuple[str, images.Values]]:
+def _decode_some(infos: dict[str, ImageInfo]) -> Iterator[tuple[str, Values]]:
     """Decodes all the files, or as many as the bounds allow, spread evenly over their names."""
     paths = sorted(infos)
     total = sum(info.height * info.width * info.bands for info in infos.values())

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from nlnet.data.decoding import metadata
+from nlnet.data.decoding import jpeg, metadata
 from nlnet.data.decoding.images import MAX_PIXELS, PNG_DEPTH_OFFSET
 from nlnet.data.decoding.metadata import bytes_at, contains, integer, require, select, traced
 from nlnet.data.preprocess import DTYPE, Box, ValueRange, scale
@@ -21,6 +21,7 @@ MAX_JPEG_PIXELS = (2**29 - 1) // 3  # TensorFlow's own limit
 _DCT = "INTEGER_ACCURATE"  # gives Pillow's pixels; TensorFlow's default does not
 _CROP_MARGIN = 2  # Colour is interpolated across columns, so those at a crop's edge would differ.
 _ADOBE_SEGMENT = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0"
+_ZEROED_SCAN = r"\x00\x0c\x03\x01\C\x02\C\x03\C\x00\x00\x00"  # See `jpeg.WHOLE_SCAN`.
 _LUMA = (19595, 38470, 7471)  # ITU-R 601, in 65536ths
 _PNG_HEADER_BYTES = 33
 _PNG_GREY, _PNG_PALETTE, _PNG_ALPHA = 0, 3, 4  # colour types; the last is a flag
@@ -116,7 +117,7 @@ def is_ordinary_jpeg(content: tf.Tensor) -> tf.Tensor:
     def check() -> tf.Tensor:
         height, width, components = tf.unstack(tf.io.extract_jpeg_shape(content, tf.int64), 3)
         fits = (height * width <= MAX_JPEG_PIXELS) & (components <= 3)
-        return fits & (_jpeg_orientation(content) == 1)
+        return fits & ~contains(content, _ZEROED_SCAN) & (_jpeg_orientation(content) == 1)
 
     return tf.cond(tf.io.is_jpeg(content), check, lambda: tf.constant(False))
 
@@ -161,6 +162,16 @@ def _jpeg_orientation(content: tf.Tensor) -> tf.Tensor:
     return tf.cond(has_metadata, lambda: metadata.jpeg_orientation(content), lambda: tf.constant(1))
 
 
+def _with_standard_scan(content: tf.Tensor) -> tf.Tensor:
+    segments = metadata.jpeg_segments(content)
+    is_sequential = tf.reduce_any(
+        tf.strings.substr(segments, 0, 2)[:, None] == [b"\xff\xc0", b"\xff\xc1"]
+    )
+    end = tf.reduce_sum(tf.strings.length(segments))
+    head, rest = tf.strings.substr(content, 0, end - 3), tf.strings.substr(content, end, -1)
+    return tf.where(is_sequential, head + jpeg.WHOLE_SCAN + rest, content)
+
+
 def _jpeg(content: tf.Tensor) -> tf.Tensor:
     height, width, components = tf.unstack(tf.io.extract_jpeg_shape(content), 3)
     # Pillow takes CMYK to be inverted, as Adobe stores it. TensorFlow has to be told.
@@ -170,7 +181,7 @@ def _jpeg(content: tf.Tensor) -> tf.Tensor:
         lambda: content,
     )
     with _require_size(height, width, MAX_JPEG_PIXELS):
-        image = decode_jpeg(marked)
+        image = decode_jpeg(_with_standard_scan(marked))
     return _upright(image, _jpeg_orientation(content))
 
 

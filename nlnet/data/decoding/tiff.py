@@ -1,6 +1,7 @@
 """TIFF files as they describe themselves: bands, pages of channels, overviews and stacks."""
 
 import contextlib
+import logging
 import math
 from typing import IO, Any
 
@@ -14,6 +15,10 @@ _CHANNEL_AXES = "CSE"  # tifffile's letters for channels, samples and wavelength
 _MAX_UNNAMED_CHANNELS = 16
 _OVERVIEW = 0.75  # A page whose sides are below this share of the largest page's is a preview.
 NO_DATA_TAG = 42113
+_ORIENTATION = 274
+
+# tifffile would warn at each decode of a no-data value that is beyond the pixels' type.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
 
 
 class Tiff:
@@ -36,7 +41,10 @@ class Tiff:
         # This is how tifffile stores a [height, width, bands] array unless it is told more.
         if axes == "QYX" and first.shape[2] < min(*first.shape[:2], _MAX_UNNAMED_CHANNELS + 1):
             axes = "YXC"
-        ranks = [{"Y": 1, "X": 2}.get(axis, 3 * (axis in _CHANNEL_AXES)) for axis in axes]
+        orientation = self.page.tags.valueof(_ORIENTATION, 1)
+        self._flips = {2: 2, 3: (1, 2), 4: 1, 6: 2, 7: (1, 2), 8: 1}.get(orientation, ())
+        plane = {"Y": 2, "X": 1} if orientation in (5, 6, 7, 8) else {"Y": 1, "X": 2}
+        ranks = [plane.get(axis, 3 * (axis in _CHANNEL_AXES)) for axis in axes]
         self._order = np.argsort(ranks, kind="stable")
         slices, height, width, channels = (
             math.prod(size for size, rank in zip(first.shape, ranks, strict=True) if rank == each)
@@ -56,11 +64,12 @@ class Tiff:
         return self.shape[3] in (2, 4) and tuple(self.page.extrasamples) in ((1,), (2,))
 
     def read(self) -> np.ndarray:
-        """The stored values, in `shape`."""
+        """The stored values, upright and in `shape`."""
         if len({each.shape for each in self._series}) > 1:
             raise ValueError("its pages differ in size")
         parts = [each.asarray().transpose(self._order) for each in self._series]
-        return (parts[0] if len(parts) == 1 else np.stack(parts)).reshape(self.shape)
+        values = parts[0] if len(parts) == 1 else np.stack(parts)
+        return np.flip(values.reshape(self.shape), self._flips)
 
 
 def no_data(text: Any) -> float | None:
