@@ -15,8 +15,8 @@ from nlnet.data.readers import classes, listing
 from nlnet.data.readers.npz import Archive
 from nlnet.data.source import Examples
 from nlnet.data.tables.base import UNKNOWN_CLASS, Reader, ReadOptions, Row, Table
-from nlnet.data.tables.mask_options import MaskOptions, check_other_masks, numbered
-from nlnet.data.tables.mask_scan import MaskScan, MaskSummary
+from nlnet.data.tables.mask_options import MaskOptions, numbered
+from nlnet.data.tables.mask_scan import MaskScan, MaskSummary, check_other_data
 from nlnet.errors import UserError
 
 MAX_CHANNELS = 256
@@ -223,11 +223,12 @@ def _mask_table(
     names = options.class_names or own
     if not (options.unsplit and own) and set(own) != set(names):
         own = names  # Classes that were renamed since the run began keep their ids.
-    planes = [(split, each.mask(row)) for split, each in found.items() for row in range(each.count)]
-    summaries = ((split, MaskSummary.of(*mask, ignored)) for split, mask in planes)
-    encoding = masks.encoding(len(own), lambda: MaskScan(summaries))
+    rows = ((split, each.mask(row)) for split, each in found.items() for row in range(each.count))
+    summaries = ((split, MaskSummary.of(*mask, ignored)) for split, mask in rows)
+    scan = functools.cache(lambda: MaskScan(summaries))
+    encoding = masks.encoding(len(own), scan)
     if options.unsplit:
-        check_other_masks(encoding, (mask for _, mask in planes))
+        check_other_data(encoding, scan())
     for arrays in found.values():
         arrays.encoding = encoding
     names = names or numbered(encoding.num_classes)

@@ -1,6 +1,7 @@
 """The files in which annotation tools and data sets name their masks' classes."""
 
 import csv
+import io
 import json
 import os
 import re
@@ -8,11 +9,10 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-import charset_normalizer
-
-from nlnet.data.decoding.images import open_file
 from nlnet.data.decoding.mask_files import GREY, WHITE
 from nlnet.data.decoding.masks import MAX_CLASSES
+from nlnet.data.readers.annotation_files import read_text
+from nlnet.data.tables.mask_options import ClassTable
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path
 
@@ -24,17 +24,10 @@ _COLUMNS = {
     "id": r"(class|label|pixel)?(id|index|idx|value|number)",
     "name": r"(class|label|category)?names?|class(es)?|labels?|category",
     "color": r"(hex|rgb)?colou?r(hex|rgb|code)?|hex|rgb(values?)?",
-    **{letter: f"{letter}|{word}" for letter, word in zip("rgb", ("red", "green", "blue"))},  # noqa: B905
+    "r": "r|red",
+    "g": "g|green",
+    "b": "b|blue",
 }
-
-
-class ClassTable(NamedTuple):
-    """The classes that a file states, in the order of their ids."""
-
-    path: str
-    names: tuple[str, ...]
-    colors: tuple[int, ...] = ()  # 0xrrggbb for each class, if the file gives them
-    ignore_label: int = WHITE
 
 
 class _Entry(NamedTuple):
@@ -79,12 +72,9 @@ def find(root: str, masks: Iterable[str] = ()) -> ClassTable | None:
 def read(path: str) -> ClassTable | None:
     """A file's table, or None if its content is something else, such as labels of images."""
     parse = _parser(os.path.basename(path))
-    with open_file(path) as file:
-        content = file.read(MAX_BYTES + 1)
-    if not parse or len(content) > MAX_BYTES:
+    if not parse or as_path(path).stat().length > MAX_BYTES:
         return None
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    text = str(charset_normalizer.from_bytes(content, threshold=1, cp_isolation=encodings).best())
+    text = read_text(path)
     try:
         entries = parse(unicodedata.normalize("NFC", text))
         return _table(path, entries) if entries else None
@@ -107,8 +97,7 @@ def _parser(file_name: str) -> Callable[[str], list[_Entry]] | None:
         r"(classes|labels)\.txt": _names_from_background,
         r"label_?(map|colou?rs)\.txt": _colored_names,
         r"(dataset|id2label)\.json": _json_labels,
-        r"(.*[-_ ]|_?)(class(es|_?dict|_?names|_?map)|label_?map|colou?r(s|_?map))\b.*sv": _columns,
-        r".*class_?dict.*sv": _columns,
+        r"(.*[-_ ])?(classes|class_?(dict|names|map)|label_?map|colou?r(s|_?map)).*sv": _columns,
     }
     return next((p for key, p in parsers.items() if re.fullmatch(key, file_name.lower())), None)
 
@@ -131,36 +120,36 @@ def _names_from_background(text: str) -> list[_Entry]:
 def _colored_names(text: str) -> list[_Entry]:
     """CVAT's "name:r,g,b:parts:actions", or CamVid's "r g b name"."""
     rgb = r"(?P<color>\d+[ ,\t]+\d+[ ,\t]+\d+)"
-    entries: list[_Entry] = []
-    for line in _lines(text):
-        match = re.match(rf"(?P<name>.+?): *{rgb}", line) or re.match(
-            rf"{rgb}\s+(?P<name>.+)", line
-        )
-        if match:
-            entries.append(_Entry(len(entries), match["name"], _color(match["color"])))
-        elif entries:
-            raise ValueError(f"the line {line[:80]!r} has no name and colour")
-    return entries
+    cvat, camvid = re.compile(rf"(?P<name>.+?): *{rgb}"), re.compile(rf"{rgb}\s+(?P<name>.+)")
+    matches = [(line, cvat.match(line) or camvid.match(line)) for line in _lines(text)]
+    found = [match for _, match in matches if match]
+    if found and (wrong := [line for line, match in matches if not match]):
+        raise ValueError(f"the line {wrong[0][:80]!r} has no name and colour")
+    return [_Entry(id_, each["name"], _color(each["color"])) for id_, each in enumerate(found)]
 
 
 def _json_labels(text: str) -> list[_Entry]:
     """The Decathlon's {"0": "background"}, or nnU-Net's {"background": 0}."""
+    if not re.search(r'"(labels|[01])"\s*:', text):  # Other data is saved under such names too.
+        return []
     content = json.loads(text)
     labels = content.get("labels", content) if isinstance(content, dict) else None
     if not isinstance(labels, dict):
         return []
     if all(key.isdecimal() and isinstance(name, str) for key, name in labels.items()):
-        return [_Entry(int(key), name) for key, name in labels.items()]
+        return [_Entry(int(key), name.strip()) for key, name in labels.items()]
     # nnU-Net's regions are lists of ids, and name no single one.
     if "labels" in content and all(str(id_).isdecimal() for id_ in labels.values()):
-        return [_Entry(int(id_), name) for name, id_ in labels.items()]
+        return [_Entry(int(id_), name.strip()) for name, id_ in labels.items()]
     return []
 
 
 def _columns(text: str) -> list[_Entry]:
     """A column of names, with one of ids, one of colours, or r, g and b."""
     for delimiter in ",;\t":
-        table = csv.reader(text.splitlines(), delimiter=delimiter, skipinitialspace=True)
+        table = csv.reader(
+            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
+        )
         rows = [cells for row in table if any(cells := [cell.strip() for cell in row])]
         for start, header in enumerate(rows[:5], 1):  # There may be a title above it.
             words = [re.sub("[^a-z]", "", cell.lower()) for cell in header]

@@ -2,23 +2,29 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable
-
-import numpy as np
+from collections.abc import Callable
+from typing import NamedTuple
 
 from nlnet.config import Config
-from nlnet.data.decoding.mask_files import WHITE, StoredMask, count_values
+from nlnet.data.decoding.mask_files import WHITE
 from nlnet.data.decoding.masks import (
     BINARY_KINDS,
     MAX_CLASSES,
     MaskEncoding,
     hex_color,
-    id_plane,
     listed,
 )
-from nlnet.data.readers.class_tables import ClassTable
 from nlnet.data.tables import mask_scan
 from nlnet.errors import UserError
+
+
+class ClassTable(NamedTuple):
+    """The classes that a file states, in the order of their ids."""
+
+    path: str
+    names: tuple[str, ...]
+    colors: tuple[int, ...] = ()  # 0xrrggbb for each class, if the file gives them
+    ignore_label: int = WHITE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,26 +144,6 @@ def follow_run(encoding: MaskEncoding, table: ClassTable, names: tuple[str, ...]
     order = tuple(map(names.index, table.names))
     kind = "colors" if colors else "ids"
     return MaskEncoding(kind, len(order), encoding.ignore_label, colors, order)
-
-
-def check_other_masks(
-    encoding: MaskEncoding, masks: Iterable[tuple[str, StoredMask | np.ndarray]]
-) -> None:
-    """Refuses to score a run of two ids on (name, mask) whose only foreground it would ignore."""
-    by_value = encoding.kind in ("ids", "palette", "format1") and encoding.num_classes == 2
-    if not by_value or encoding.ignore_label != WHITE or (encoding.colors and not encoding.order):
-        return
-    white = None
-    for name, mask in masks:
-        ids = count_values(id_plane(StoredMask.of(mask), name)).keys()
-        if ids - {0, WHITE}:
-            return
-        white = name if WHITE in ids else white
-    if white:
-        raise UserError(
-            f"The masks, such as {white}, hold only 0 and 255, and this run ignores 255. "
-            "Store their foreground as 1, as the run's own masks do."
-        )
 
 
 def _moved(names: tuple[str, ...], others: tuple[str, ...]) -> bool:

@@ -103,6 +103,7 @@ class MaskScan:
             self.plain_ids |= mask.ids.keys() & self.ids.keys()
         else:
             self.palette = mask.palette if self.palette is None else self.palette
+            traits["palette"] = True
             traits["other palette"] = not np.array_equal(mask.palette, self.palette)
             if len(self.indexed) < _MAX_VALUES:
                 self.indexed |= {(index, int(mask.palette[index])) for index in mask.ids}
@@ -160,6 +161,24 @@ def plain_count(scan: MaskScan, ignore_label: int) -> int:
     if not (count := _count_without_gaps(set(scan.ids), ignore_label)):
         raise _ids_or_greys(scan, 0, ignore_label)
     return count
+
+
+def check_other_data(encoding: MaskEncoding, scan: MaskScan) -> None:
+    """Refuses to score masks that a run's encoding would read without an error, but wrongly."""
+    if encoding.kind in masks.BINARY_KINDS or (encoding.colors and encoding.kind != "palette"):
+        return
+    has_own_colors = {color for _, color in scan.indexed} <= set(encoding.colors)
+    if encoding.kind != "format1" and not has_own_colors and _indices_mislead(scan):
+        raise UserError(
+            f"This run takes a palette's indices as ids, but those of {scan.first['palette']} and "
+            "the masks beside it do not stand for one class each. Save the ids as grey values."
+        )
+    is_white = scan.ids.keys() - {0} == {WHITE}
+    if is_white and encoding.ignore_label == WHITE and encoding.num_classes == 2:
+        raise UserError(
+            f"The masks, such as {scan.first['only white']}, hold only 0 and 255, and this run "
+            "ignores 255. Store their foreground as 1, as the run's own masks do."
+        )
 
 
 def _look(mask: StoredMask, use_alpha: bool) -> Look:

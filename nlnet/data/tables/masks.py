@@ -1,15 +1,13 @@
 """Image files with masks. A new run reads every mask, and an existing one checks a sample."""
 
-import contextlib
 import dataclasses
 import functools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 
 import numpy as np
 
-from nlnet.data.decoding.mask_files import StoredMask
 from nlnet.data.decoding.masks import MaskEncoding
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.readers import class_tables
@@ -18,8 +16,8 @@ from nlnet.data.tables import volumes
 from nlnet.data.tables.base import ReadOptions, Row
 from nlnet.data.tables.files import FileScanner, FileTable
 from nlnet.data.tables.mask_formats import ImageFormat, MaskFormat
-from nlnet.data.tables.mask_options import check_other_masks, follow_run, numbered
-from nlnet.data.tables.mask_scan import MaskScan, MaskSummary
+from nlnet.data.tables.mask_options import follow_run, numbered
+from nlnet.data.tables.mask_scan import MaskScan, MaskSummary, check_other_data
 from nlnet.data.tables.tile_store import TileStore
 from nlnet.errors import UserError
 from nlnet.support.threads import read_ahead
@@ -46,9 +44,9 @@ class MaskTable(FileTable):
         if format is ImageFormat and volumes.has_volumes(self.rows):
             format = volumes.VolumeFormat
         self._faults, self._masks, self._class_table = options.faults, options.masks, None
-        if not format.has_final_ids:
+        if options.root and not format.has_final_ids and self._masks.kind != "format1":
             examples = [rows[0].target for rows in splits.values() if rows]
-            self._class_table = class_tables.find(options.root, examples) if options.root else None
+            self._class_table = class_tables.find(options.root, examples)
         if self._class_table and not self.class_names:
             self._masks, class_names = self._masks.with_table(self._class_table), ()
         self.format = format(self._masks)
@@ -169,7 +167,7 @@ class MaskTable(FileTable):
         else:
             rows = random.Random(0).sample([*by_mask.values()], min(len(by_mask), _SAMPLE_MASKS))
         if self.options.unsplit:
-            check_other_masks(self._encoding, self._stored_masks(by_mask.values()))
+            check_other_data(self._encoding, self._scan)
         pixels = 0
         for row in rows:
             try:
@@ -178,11 +176,6 @@ class MaskTable(FileTable):
                 self._faults.add(str(error))
             if pixels > _SAMPLE_PIXELS and not is_new_run:
                 break
-
-    def _stored_masks(self, rows: Iterable[Row]) -> Iterator[tuple[str, StoredMask | np.ndarray]]:
-        for row in rows:
-            with contextlib.suppress(UserError):  # It is reported when the pair is read.
-                yield from ((row.target, plane) for plane in self.format.stored(row))
 
 
 class PairExamples(Examples):

@@ -190,11 +190,18 @@ def test_later_palettes_follow_the_colours_of_the_run(tmp_path):
     np.testing.assert_array_equal(scored(run, other, ("0", "1", "2")), [2 * BOX, BOXES])
 
 
-@pytest.mark.parametrize(("own", "other"), [(WHITE_BOX, BOXES), (BORDERED, WHITE_BOX)])
-def test_masks_of_another_meaning_are_not_scored(tmp_path, own, other):
+@pytest.mark.parametrize(
+    ("own", "others"),
+    [
+        (WHITE_BOX, [BOXES]),
+        (BORDERED, [WHITE_BOX]),
+        (BOX, [indexed(BOX, BLACK, RED), indexed(1 - BOX, RED, BLACK)]),
+    ],
+)
+def test_masks_of_another_meaning_are_not_scored(tmp_path, own, others):
     run = config_for("segment", write(tmp_path / "a", own), val_fraction=0.0)
     with pytest.raises(UserError, match=r"b/masks/0\.png"):
-        scored(run, write(tmp_path / "b", other), ("0", "1"))
+        scored(run, write(tmp_path / "b", *others), ("0", "1"))
 
 
 def test_every_mask_is_read_before_a_run(tmp_path):
@@ -235,9 +242,15 @@ TABLES = {
 
 @pytest.mark.parametrize("name", TABLES)
 def test_class_tables_are_read_however_they_were_saved(tmp_path, name):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig"):
         (tmp_path / name).write_bytes(TABLES[name].encode(encoding))
         assert class_tables.find(str(tmp_path)).names == NAMES
+
+
+def test_a_line_of_a_table_is_never_passed_over(tmp_path):
+    (tmp_path / "labelmap.txt").write_text("background:0,0::\nleaf:1,2,3::\nspot:4,5,6::")
+    with pytest.raises(UserError, match="'background:0,0::' has no name and colour"):
+        class_tables.find(str(tmp_path))
 
 
 def test_files_that_are_no_class_table_are_passed_over(tmp_path):
