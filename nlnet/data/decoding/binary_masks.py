@@ -9,6 +9,8 @@ from nlnet.data.decoding.mask_files import WHITE, StoredMask, count_values
 
 THRESHOLD = 128
 DARK = 32  # Compression moves black and white by less than this.
+_NOISE = 3  # It may leave a few flat blocks this far from them,
+_MIN_AREA = 0.02  # but not this share of all blocks.
 _MAX_TINT = 24  # between the bands of a grey that was compressed as colour
 _MIN_EDGE_STEP = 12  # Across 3 pixels, an edge changes by more than this, and an area does not.
 _MAX_SMOOTH_SHARE = 0.1
@@ -82,7 +84,9 @@ def is_black_and_white(grey: np.ndarray, is_lossy: bool) -> bool:
     if max(between) < DARK and not is_lossy:  # These are ids, since blurring leaves higher ones.
         return False
     low, high = _block_ranges(grey, 8)
-    areas = np.unique(low[low == high])
+    areas, blocks = np.unique(low[low == high], return_counts=True)
+    is_noise = ((areas <= _NOISE) | (areas >= WHITE - _NOISE)) & (blocks < _MIN_AREA * low.size)
+    areas = areas[~is_noise]
     if (areas < DARK).sum() > 1 or (areas > WHITE - DARK).sum() > 1 or _is_middle(areas).any():
         return False
     middle = sum(count for level, count in levels.items() if DARK <= level <= WHITE - DARK)

@@ -81,7 +81,7 @@ class MaskEncoding:
         order = np.argsort(self.colors)
         codes, classes = np.array(self.colors)[order], classes[order]
         ids = np.empty(mask.values.shape[:2], np.int16)
-        rows = max(_CHUNK_PIXELS // ids.shape[1], 1)
+        rows = max(_CHUNK_PIXELS // mask.values.shape[1], 1)
         for top in range(0, len(ids), rows):
             packed = mask.packed_colors(slice(top, top + rows))
             places = np.searchsorted(codes, packed).clip(max=len(codes) - 1)
