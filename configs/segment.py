@@ -2,7 +2,6 @@
 
 Set data.path. The other segmentation configs take the recipe from here.
 
-
 Variants: tsc_net, unet, unet_dilation2, unet_dilation3, bnet.
 """
 
