@@ -2,14 +2,13 @@
 
 import collections
 import contextlib
-import fnmatch
 import json
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from nlnet.data.decoding.images import open_file
-from nlnet.data.readers import listing
+from nlnet.data.readers import listing, patterns
 from nlnet.data.readers.references import MissingImageError
 from nlnet.data.tables.base import Faults
 from nlnet.errors import UserError
@@ -25,9 +24,10 @@ def named(root: str, labels: str, suffixes: tuple[str, ...]) -> list[str]:
     if as_path(path).is_file():
         return [path]
     files, start = listing.list_files(root, suffixes, deep=True), len(os.path.join(root, ""))
-    if found := [file for file in files if fnmatch.fnmatchcase(file[start:], labels)]:
-        return found
-    hint = f" It has {', '.join(file[start:] for file in files[:5])}." if files else ""
+    names = [file[start:] for file in files]
+    if found := patterns.Pattern(patterns.relative(root, labels), names).matches:
+        return [os.path.join(root, name) for name in found]
+    hint = f" It has {', '.join(names[:5])}." if names else ""
     raise UserError(f"data.labels is {labels!r}, but {root} has no such file.{hint}")
 
 

@@ -18,7 +18,7 @@ Line = tuple[int, list[str]]  # its number in the file, and its cells
 MAX_COLUMNS = 2000
 _DELIMITERS = ",;\t"
 _SAMPLE = 200  # lines
-_FEW_LINES = 8  # So few may each have a label of their own.
+_FEW_LINES = 8
 _HEADERS = {
     role: re.compile(f"({words})(s|es)?(id|idx|index|name|no|nr|num|number|path)?")
     for role, words in {
@@ -247,12 +247,15 @@ def _group_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[
 
 
 def _label_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
-    def repeats(column: int) -> bool:
+    def could_be(column: int) -> bool:
         values = sheet.values(column)
-        return len(set(values)) < len(values) or len(values) < _FEW_LINES
+        if len(set(values)) < len(values):
+            return _role(sheet.header[column]) != "note"
+        # Each line has its own value, as in a counter. A few lines may each have their own label.
+        is_text = not all(map(str.isdecimal, values)) and not _role(sheet.header[column])
+        return len(values) < _FEW_LINES and (is_text or len(columns) == 1)
 
-    others = [at for at in columns if not _role(sheet.header[at]) and repeats(at)]
-    return sheet.with_role("label", columns) or others
+    return sheet.with_role("label", columns) or list(filter(could_be, columns))
 
 
 _FINDERS = {

@@ -35,7 +35,10 @@ def read(path: str, options: ReadOptions) -> Table:
     if not files:
         raise UserError(f"No CSV in {path} names its images. Give one as data.labels.")
     if len(files) > 1 and not labels:
-        raise references.choose_file("Several files name the images.", files, index)
+        raise choices.choose(
+            "Several files name the images. Choose one, or give a pattern for those of the splits.",
+            references.one_of(files, index),
+        )
     entries: dict[str, _Entry] = {}
     for file, split in references.splits_of_files(files, index).items():
         sheet = read_sheet(file, index, options)

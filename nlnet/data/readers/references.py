@@ -90,8 +90,9 @@ class ImageIndex:
             if found := endings.get("/".join(parts[-length:])) or endings.get("/".join(plain)):
                 if length == len(parts) or parts[-length - 1] not in self._folder_names:
                     return found
-                # A missing val/1.jpg is not train/1.jpg.
-                return [path for path in found[:_FEW] if self.relative(path).count("/") < length]
+                # A missing val/1.jpg is not train/1.jpg, but may be val/cats/1.jpg or 1.jpg.
+                above = {p: self.relative(p).lower().split("/")[:-length] for p in found[:_FEW]}
+                return [p for p, names in above.items() if not names or parts[-length - 1] in names]
         return []
 
     def _endings_of(self, length: int) -> dict[str, list[str]]:
@@ -120,15 +121,15 @@ def splits_of_files(files: Iterable[str], index: ImageIndex) -> dict[str, str]:
     if len(set(splits.values())) == 1:
         return dict.fromkeys(splits, "train")
     if None in splits.values():
-        raise choose_file("Only some of these files are named after a split.", splits, index)
+        named = patterns.any_of(index.relative(file) for file in splits if splits[file])
+        readings = [("Those that are", choices.flags(labels=named)), *one_of(splits, index)]
+        raise choices.choose("Only some of the files of labels are named after a split.", readings)
     return {file: str(split) for file, split in splits.items()}
 
 
-def choose_file(problem: str, files: Iterable[str], index: ImageIndex) -> UserError:
-    return choices.choose(
-        f"{problem} Give one as data.labels, or a pattern for several.",
-        [(f"Only {file}", choices.flags(labels=index.relative(file))) for file in files],
-    )
+def one_of(files: Iterable[str], index: ImageIndex) -> list[tuple[str, str]]:
+    """Readings for `choices.choose`: each file as data.labels."""
+    return [(f"Only {file}", choices.flags(labels=index.relative(file))) for file in files]
 
 
 def _stem(name: str) -> str:

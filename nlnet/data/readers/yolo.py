@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from nlnet.data.decoding import shapes
-from nlnet.data.readers import annotation_files, listing, references
+from nlnet.data.readers import annotation_files, choices, listing, references
 from nlnet.data.readers.annotation_files import reporting
 from nlnet.data.readers.drawings import (
     IGNORE,
@@ -41,7 +41,9 @@ def read(path: str, options: ReadOptions) -> Table:
     if not files:
         raise UserError(f"There is no data.yaml in {path}. Name it with data.labels.")
     if len(files) > 1:
-        raise references.choose_file("Several YAML files describe the data.", files, index)
+        raise choices.choose(
+            "Several YAML files describe the data.", references.one_of(files, index)
+        )
     [file] = files
     content = _read_yaml(file)
     names = _class_names(content, file)

@@ -6,7 +6,7 @@ import pytest
 
 import nlnet.data
 from nlnet.errors import UserError
-from tests.data.helpers import configure, flat, write
+from tests.data.helpers import configure, flat, scored, write
 
 LINES = [("a", "cat", "train"), ("b", "dog", "train"), ("c", "cat", "val"), ("d", "dog", "test")]
 RIGHT = {f"pics/{name}.png": (label, split) for name, label, split in LINES}
@@ -65,6 +65,14 @@ def test_a_counter_is_not_taken_for_the_files(tmp_path):
     assert labels(tmp_path) == {"1.png": "a", "0.png": "b"}
 
 
+def test_other_data_is_scored_with_the_runs_classes(tmp_path):
+    make(tmp_path, ",Image,Name,Notes\n0,b,dog,\n1,a,cat,blurred\n2,c,cat,blurred\n")
+    config = configure(path="gone", labels="old.csv", label_column="kind")
+    for path in (tmp_path, tmp_path / "labels.csv"):
+        split = nlnet.data.open_evaluation(config, path, ("dog", "emu", "cat"), 3)
+        assert [label for _, label in scored(split)] == [2, 0, 2]
+
+
 def test_accents_match_in_either_form(tmp_path):
     apart = unicodedata.normalize("NFD", "é")
     make(tmp_path, f"f,l\né,é\nb,{apart}\nc,x\n", [f"{apart}.png", "b.png", "c.png"])
@@ -93,6 +101,11 @@ def test_a_pattern_takes_a_file_for_each_split(tmp_path):
         lines = "".join(f"{name},{label}\n" for name, label, own in LINES if own == split)
         write(tmp_path / f"lists/{split}.csv", f"file,label\n{lines}".encode())
     assert read(tmp_path, labels="lists/*.csv") == RIGHT
+    write(tmp_path / "lists/all.csv")
+    with pytest.raises(UserError, match="named after a split") as error:
+        read(tmp_path, labels="lists/*.csv")
+    [flag] = shlex.split(str(error.value).splitlines()[2])
+    assert read(tmp_path, labels=flag.partition("=")[2]) == RIGHT
 
 
 def test_the_automatic_split_keeps_groups_whole(tmp_path):
@@ -129,7 +142,7 @@ def test_ordinary_names_are_no_lists_or_splits(tmp_path, names):
         ("file,label\na,cat\nb,dog\nc,Cat\n", "Spell it one way"),
         ("file,label\na,cat\nb,dog\nc,cat dog\n", "lists of labels, such as 'cat dog'"),
         ("file,label\na,cat|x\nb,dog|y\n", "lists of labels"),
-        ("file,cat,dog\na,1,0\nb,0,1\n", "0/1 column for each class"),
+        ("file,cat,dog\na,1,0\nb,0,1\nc,1,0\n", "0/1 column for each class"),
         ("file,label,split\na,cat,train\nb,dog,train\nc,cat,tran\n", "line 4: Its split is 'tran'"),
         (table("file,label,split,patient", "{},{},{},7"), "group '7' is in train .* and in val"),
         (table("file,label,patient,scene", "{},{},{},7"), "group_column=scene"),

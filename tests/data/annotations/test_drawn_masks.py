@@ -11,6 +11,7 @@ import nlnet.data
 from nlnet.data.decoding import shapes
 from nlnet.data.readers import annotation_files
 from nlnet.errors import UserError
+from tests import buckets
 from tests.data.helpers import configure, encoded, photo, scored, turned, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
@@ -196,7 +197,7 @@ def test_class_names_reorder_or_rename_but_never_shift(tmp_path):
 
 
 def test_a_run_keeps_its_ids_when_the_table_changes(tmp_path):
-    settings = config(coco(tmp_path, [[BOX]]), val_fraction=0.0, labels="a.json")
+    settings = config(coco(tmp_path, [[BOX]]), val_fraction=0.0, layout="coco")
     first = nlnet.data.open_source(settings)
     manifest = first.manifest
     coco(tmp_path, [[ALL], {"segmentation": [BOX], "category_id": 2}], ("new", "leaf"))
@@ -307,3 +308,16 @@ def test_yolo_exports_load_wherever_they_were_made(tmp_path, text):
 def test_faulty_yolo_data_is_refused(tmp_path, change, message):
     with pytest.raises(UserError, match=message):
         read(yolo(tmp_path, **change))
+
+
+@pytest.mark.parametrize("layout", ["coco", "labelme", "yolo"])
+def test_annotations_load_from_a_bucket(tmp_path, monkeypatch, layout):
+    buckets.mount(monkeypatch, "fsspec")
+    if layout == "yolo":
+        yolo(tmp_path, line=f"0 {POLYGON}")
+    elif layout == "coco":
+        coco(tmp_path, [[BOX]], file="annotations/a.json", image="images/a.png")
+    else:
+        write(labelme(tmp_path, [("leaf", "rectangle", [5, 3, 16, 10])]) / "a.png", photo())
+    catalog = nlnet.data.read_catalog(config(f"{buckets.PREFIX}{tmp_path}", val_fraction=0.0))
+    np.testing.assert_array_equal(catalog.splits["train"].target(0), box())
