@@ -44,8 +44,6 @@ def measure_range(paths: Sequence[str], channels: int, lung_window: bool = False
         return DTYPE
     if lung_window and all(map(_lung_window, samples)):
         return LUNG_WINDOW
-    if any(is_uint8):  # A range leaves these as they are.
-        return _BYTES if all(is_uint8) or all(map(_is_bytes, samples)) else PER_FILE
     in_hounsfield_units = list(map(_is_hounsfield, samples))
     if all(in_hounsfield_units):
         return ranges.measure([np.maximum(sample, _AIR) for sample in samples])
@@ -54,6 +52,8 @@ def measure_range(paths: Sequence[str], channels: int, lung_window: bool = False
     spans = np.ptp(limits, axis=2)
     if any(in_hounsfield_units) or (np.ptp(limits, axis=(0, 2)) > spread * spans.min(0)).any():
         return PER_FILE
+    if any(is_uint8):  # A range leaves these as they are.
+        return _BYTES if all(is_uint8) or all(map(_is_bytes, samples)) else PER_FILE
     return ranges.measure(samples)
 
 
@@ -118,10 +118,11 @@ def _limits(values: np.ndarray, value_range: ValueRange, name: str) -> ValueRang
     if is_nifti(name) and values.dtype != np.uint8:
         low, high = own_range(sample.reshape(-1, 1))
         ratio = (high - low) / np.ptp(value_range)
-        if low < high and not 1 / _MISFIT < ratio < _MISFIT:
+        limit = _SCAN_SPREAD if value_range == _BYTES else _MISFIT  # 0-255 is no chosen window.
+        if low < high and not 1 / _MISFIT < ratio < limit:
             raise UserError(
                 f"{name} runs from {low:g} to {high:g}, so data.value_range="
-                f"{','.join(f'{limit:g}' for limit in value_range)} would leave it no contrast. "
+                f"{','.join(f'{end:g}' for end in value_range)} would leave it no contrast. "
                 "Save it on that scale, or train with --config.data.value_range=per_file."
             )
     return value_range

@@ -142,6 +142,13 @@ def test_scans_without_a_common_scale_are_scaled_one_by_one(tmp_path):
     assert greys(images, masks) == [[0], [51], [255]]
 
 
+def test_8_bit_scans_are_kept_unless_their_scales_differ(tmp_path):
+    scans = [by_class(0, 20, 100, dtype=np.uint8), by_class(0, 20, 110, dtype=np.uint8)]
+    assert greys(*read(write_scans(tmp_path, scans))[1:]) == [[0], [20], [100, 110]]
+    scans[1] = 2 * scans[0]
+    assert greys(*read(write_scans(tmp_path, scans))[1:]) == [[0], [51], [255]]
+
+
 def test_ct_scans_share_a_range_that_ignores_padding(tmp_path):
     scans = [by_class(-1000, 0, 40), by_class(-3024, 0, 1016)]
     scans[1][:, :6] = by_class(-1000, 0, 40)[:, :6]
@@ -176,10 +183,10 @@ def test_chest_scans_get_the_lung_window_in_their_own_units(tmp_path):
     assert greys(images, masks) == [[0], [85], [219]]
 
 
-@pytest.mark.parametrize("scale", [1e-3, 1e3])
-def test_a_scan_on_another_scale_than_the_runs_is_refused(tmp_path, scale):
+@pytest.mark.parametrize(("scale", "high"), [(1e-3, 1000), (1e3, 1000), (1, 255)])
+def test_a_scan_on_another_scale_than_the_runs_is_refused(tmp_path, scale, high):
     with pytest.raises(UserError, match=r"a\.nii runs from .*value_range=per_file"):
-        pixels(save(tmp_path / "a.nii", by_class(0, 400, 900) * scale), (0, 1000))
+        pixels(save(tmp_path / "a.nii", by_class(0, 400, 900) * scale), (0, high))
 
 
 def test_ids_that_were_saved_with_a_scale_are_rounded(tmp_path):
