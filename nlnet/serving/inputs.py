@@ -89,7 +89,7 @@ def find_files(
     paths = list_images(top)
     if extra_suffixes:
         others = map(os.fspath, walk_files(as_path(top)))
-        paths += sorted(path for path in others if path.endswith(extra_suffixes))
+        paths += sorted(path for path in others if path.lower().endswith(extra_suffixes))
     if _is_inside(out, top):
         paths = [path for path in paths if not _is_inside(path, out)]
     elif linked := next((path for path in paths if _is_inside(path, out)), None):

@@ -250,6 +250,18 @@ def test_a_volume_gives_a_volume_with_its_affine(folders, tile_size):
     assert case.predictor.predict_files(source, out, skip_bad=True) == [str(source / "cut.nii")]
 
 
+def test_a_stack_gives_a_stack_and_is_scaled_as_one(folders):
+    run, source, out = folders
+    case = trained(run, "segmentation", channels=1, value_range="per_file")
+    slices = np.stack([photo(20, 20, seed, channels=1) for seed in range(5)])
+    slices[0, :2], slices[1, :2] = 0, 255
+    source.mkdir()
+    tifffile.imwrite(source / "cells.tif", slices[..., 0] * np.uint16(7) + 100)
+    case.predictor.predict_files(source, out)
+    expected = np.stack([scored_mask(case, image) for image in slices])
+    np.testing.assert_array_equal(tifffile.imread(out / "cells.tif"), expected)
+
+
 def test_output_inside_the_input_is_not_labelled_in_turn(masks, folders):
     case, (_, source, _) = masks, folders
     save(source / "a.png", photo(8, 8))

@@ -22,6 +22,7 @@ NIFTI_SUFFIXES = (".nii", ".nii.gz")
 MAX_VOXELS = 1 << 30  # channels included
 
 _TIFF_SUFFIXES = (".tif", ".tiff")
+_WHITE_IS_ZERO, _RGB = 0, 2  # TIFF's photometric interpretations
 _IMAGEJ_SCALE = ("spacing", "unit", "finterval")
 _NIFTI_2_HEADER_BYTES = 540
 # The directions of slices, rows and columns in axial, coronal and sagittal views, as radiologists
@@ -38,6 +39,7 @@ class Volume(abc.ABC):
     path: str
     shape: tuple[int, ...]  # as stored, without the channels
     channels: int
+    is_rgb: bool
     slice_count: int
     slice_size: tuple[int, ...]  # height, width
 
@@ -65,6 +67,13 @@ class Volume(abc.ABC):
             raise UserError(
                 f"{self.path} has {voxels:,} voxels, and the limit is {MAX_VOXELS:,}. "
                 "Cut it into parts."
+            )
+
+    def _check_is_mask(self) -> None:
+        if self.channels > 1 and not self.is_rgb:
+            raise UserError(
+                f"The mask {self.path} has {self.channels} channels, but a mask holds one class id "
+                "a voxel. Merge them or, if they are a TIFF's slices, save it with the axes ZYX."
             )
 
     def _other_size(self, mask: "Volume") -> UserError:
@@ -123,6 +132,7 @@ class Nifti(Volume):
         dtype = image.get_data_dtype()
         if dtype.kind == "c":
             raise UserError(f"{path} holds complex numbers. Save their magnitudes.")
+        self.is_rgb = bool(dtype.names)
         self.channels = math.prod(image.shape[3:]) * len(dtype.names or "1")
 
     def read(self) -> np.ndarray:
@@ -139,19 +149,20 @@ class Nifti(Volume):
 
     def open_mask(self, path: str) -> Volume:
         mask = open_volume(path)
+        mask._check_is_mask()
         if not isinstance(mask, Nifti):
             raise UserError(f"{self.path} is a NIfTI file, so its mask {path} must be one too.")
-        if self._format1 or not (self._has_affine() and mask._has_affine()):
-            pass
-        elif (turn := self._align(mask)) is not None:
-            mask._turn(turn)
-            return mask
-        elif sorted(mask._grid) == sorted(self._grid) and not mask._has_default_affine():
-            raise UserError(
-                f"By their affines, the voxels of the mask {path} do not lie on those of "
-                f"{self.path}. Resample the mask to the scan (nibabel.processing.resample_from_to "
-                "with order=0) or, if only its header is wrong, save it with the scan's affine."
-            )
+        if not self._format1 and self._has_affine() and mask._has_affine():
+            if (turn := self._align(mask)) is not None:
+                mask._turn(turn)
+                return mask
+            if sorted(mask._grid) == sorted(self._grid) and not mask._has_default_affine():
+                raise UserError(
+                    f"By their affines, the voxels of the mask {path} do not lie on those of "
+                    f"{self.path}. Resample the mask to the scan (nibabel.processing."
+                    "resample_from_to with order=0) or, if only its header is wrong, save it with "
+                    "the scan's affine."
+                )
         if mask._grid != self._grid:
             raise self._other_size(mask)
         mask._turn(self._to_slices)
@@ -212,7 +223,7 @@ class TiffStack(Volume):
             series, self._resolution = tiff.page.parent.series[0], tiff.page.resolution
             self._metadata = tiff.page.parent.imagej_metadata or {}
         self.slice_count, self.slice_size = tiff.shape[0], tiff.shape[1:3]
-        self.channels = tiff.shape[3]
+        self.channels, self.is_rgb = tiff.shape[3], tiff.page.photometric == _RGB
         sizes = zip(series.axes, series.shape, strict=True)
         axes = {axis: size for axis, size in sizes if axis in "TZ"}
         if math.prod(axes.values()) != self.slice_count:
@@ -223,7 +234,7 @@ class TiffStack(Volume):
         with _reading(self.path, "TIFF stack"), open_file(self.path) as file:
             tiff = Tiff(file)
             values = tiff.read()
-        white_is_zero = tiff.page.photometric == 0
+        white_is_zero = tiff.page.photometric == _WHITE_IS_ZERO
         return ~values if values.dtype == bool and white_is_zero else values
 
     def as_stored(self, slices: np.ndarray) -> np.ndarray:
@@ -236,6 +247,7 @@ class TiffStack(Volume):
                 "must be a TIFF with as many. If its pages are channels, save it with the axes CYX."
             )
         mask = open_volume(path)
+        mask._check_is_mask()
         if mask.shape not in (self.shape, (self.slice_count, *self.slice_size)):
             raise self._other_size(mask)
         return mask

@@ -93,9 +93,10 @@ def test_a_mask_without_a_real_affine_is_taken_as_stored(tmp_path, affine):
         (IDS, AFFINE + np.eye(4, k=3), "do not lie on"),
         (IDS, AFFINE @ np.diag([2, 1, 1, 1]), "do not lie on"),
         (IDS[1:], AFFINE, "9×8×3, but .* 10×8×3"),
+        (np.stack([IDS, IDS], -1), AFFINE, "has 2 channels, but a mask"),
     ],
 )
-def test_a_mask_on_another_grid_is_refused(tmp_path, values, affine, cause):
+def test_a_mask_that_does_not_fit_is_refused(tmp_path, values, affine, cause):
     save(write_scans(tmp_path, [IDS, IDS]) / "masks/1.nii.gz", values, affine)
     with pytest.raises(UserError, match=cause):
         read(tmp_path)
