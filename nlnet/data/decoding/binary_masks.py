@@ -15,6 +15,7 @@ _MAX_TINT = 24  # between the bands of a grey that was compressed as colour
 _MIN_EDGE_STEP = 12  # Across 3 pixels, an edge changes by more than this, and an area does not.
 _MAX_SMOOTH_SHARE = 0.1
 _MIN_SLOPE_SHARE = 0.25
+_MIN_MIDDLE_SHARE = 0.05  # Below this share of all greys, the middle ones are peaks of noise.
 
 
 def without_ignored(mask: StoredMask, ignore_label: int) -> tuple[StoredMask, np.ndarray | None]:
@@ -94,7 +95,8 @@ def is_black_and_white(grey: np.ndarray, is_lossy: bool) -> bool:
     smooth = 9 * np.count_nonzero(_is_middle(low) & (high - low <= _MIN_EDGE_STEP))
     if smooth > _MAX_SMOOTH_SHARE * middle or middle > grey.size / 2:
         return False
-    return is_lossy or _count_slopes(grey) >= _MIN_SLOPE_SHARE * middle
+    is_noisy = is_lossy or middle < _MIN_MIDDLE_SHARE * sum(levels[level] for level in between)
+    return is_noisy or _count_slopes(grey) >= _MIN_SLOPE_SHARE * middle
 
 
 def _count_slopes(grey: np.ndarray) -> int:

@@ -49,7 +49,7 @@ class MaskSummary:
     def of(cls, name: str, mask: StoredMask | np.ndarray, ignore_label: int) -> "MaskSummary":
         mask, ids = StoredMask.of(mask), collections.Counter[int]()
         with contextlib.suppress(UserError):  # `choose_encoding` says what is wrong.
-            counts = count_values(masks.id_plane(mask, name))
+            counts = {} if mask.is_lossy else count_values(masks.id_plane(mask, name))
             ids.update({int(value): count for value, count in counts.items()})
         plain = binary_masks.without_ignored(mask, ignore_label)[0]
         look = alpha_look = _look(plain, use_alpha=False)
@@ -73,6 +73,7 @@ class MaskScan:
         self.inks: set[tuple[int, ...]] = set()  # of masks of one colour on a transparent ground
         self.fills: set[tuple[int, ...]] = set()  # of masks of one colour with an opaque alpha
         self.first: dict[object, str] = {}  # the first mask with each id, colour, look or trait
+        self.traits = collections.Counter[object]()  # masks with each trait
         self.most_colors = (0, "")
         self.indexed: set[tuple[int, int]] = set()  # palette entries in use: index and colour
         self.plain_ids: set[int] = set()  # of masks without a palette
@@ -88,7 +89,7 @@ class MaskScan:
 
     def _add(self, split: object, mask: MaskSummary) -> None:
         traits = {"lossy": mask.is_lossy, "colored": mask.is_colored}
-        traits["no ids"] = not (mask.ids or mask.is_colored)
+        traits["no ids"] = not (mask.ids or mask.is_colored or mask.is_lossy)
         for kind, total, counts in (("id", self.ids, mask.ids), ("rgb", self.colors, mask.colors)):
             for value, count in counts.most_common(_MAX_VALUES):
                 if value in total or len(total) < _MAX_VALUES:
@@ -109,9 +110,10 @@ class MaskScan:
                 self.indexed |= {(index, int(mask.palette[index])) for index in mask.ids}
         has_class, has_white = bool(mask.ids.keys() - {0, WHITE}), WHITE in mask.ids
         self.contents[split, has_class, has_white] += 1
-        traits["only white"] = has_white and not has_class
+        traits |= {"class": has_class, "only white": has_white and not has_class}
         for trait in (mask.look, *(trait for trait, applies in traits.items() if applies)):
             self.first.setdefault(trait, mask.name)
+            self.traits[trait] += 1
 
     def count(self, has_class: bool, has_white: bool) -> int:
         return sum(n for key, n in self.contents.items() if key[1:] == (has_class, has_white))
@@ -134,11 +136,13 @@ def choose_encoding(
     white_is_first = table_colors[:1] == (WHITE * GREY,)
     if count in (0, 2) and not white_is_first and (kind := _binary_kind(scan, count, ignore_label)):
         return MaskEncoding(kind, 2, ignore_label)
-    if "lossy" in scan.first:
-        if count in (0, 2) and Look.WHITE in scan.looks:
-            raise _not_all_binary(scan)
+    if "lossy" in scan.first and count in (0, 2) and Look.WHITE in scan.looks:
+        raise _not_all_binary(scan)
+    # Where the classes are known, a few odd masks are reported one by one when they are read.
+    few = scan.looks.total() // 4 if count else 0
+    if scan.traits["lossy"] > few:
         raise masks.jpeg_refusal(scan.first["lossy"])
-    if "colored" in scan.first or _indices_mislead(scan):
+    if scan.traits["colored"] > (0 if table_colors else few) or _indices_mislead(scan):
         return by_table if table_colors else _by_colors(scan, count, ignore_label)
     if ignore_label == WHITE:
         _check_foreground(scan, count)
@@ -340,9 +344,10 @@ def _not_all_binary(scan: MaskScan) -> UserError:
 
 
 def _white_is_ambiguous(scan: MaskScan) -> UserError:
+    other = scan.first.get("class") or scan.first.get(Look.OTHER)
     return choose(
-        f"Some masks, such as {scan.first['only white']}, hold only 0 and 255, and others hold "
-        "class ids.",
+        f"Some masks, such as {scan.first['only white']}, hold only 0 and 255, and "
+        + (f"others, such as {other}, hold other values." if other else "255 is ignored."),
         [("If 255 marks unlabelled pixels", flags(mask_encoding="ids")), _threshold_reading()],
     )
 

@@ -127,7 +127,8 @@ class MaskTable(FileTable):
         try:
             encoding = self._masks.encoding(len(self.class_names), lambda: self._scan)
         except UserError as error:
-            self._faults.add(str(error))  # Unpaired or damaged files may be its cause.
+            if not self._faults.messages or self._scan.looks:  # Otherwise no mask could be read.
+                self._faults.add(str(error))
             self._faults.raise_any()
             raise
         assert self.options.masks

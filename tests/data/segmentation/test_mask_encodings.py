@@ -225,7 +225,7 @@ def test_format_1_reads_what_it_read(tmp_path):
 
 
 def test_arrays_follow_the_same_rules(tmp_path):
-    for masks, expected in (WHITE_BOX, BOX), (BOXES, BOXES):
+    for masks, expected in (WHITE_BOX, BOX), (BOXES, BOXES), (np.uint8([BLACK, RED])[BOX], BOX):
         np.savez(tmp_path / "a.npz", images=[np.dstack([BOX] * 3)], masks=[masks])
         np.testing.assert_array_equal(targets(tmp_path / "a.npz"), [expected])
 
