@@ -27,7 +27,8 @@ BOTH_ENGINES = pytest.mark.parametrize("engine", OTHER)
 PRELUDE = """
 import contextlib, io, json
 from nlnet.cli import main
-from nlnet.runtime import memory
+from nlnet.runtime import memory, own_process
+own_process()
 memory.available = lambda: 10**8
 results = {}
 for name, argv in json.loads(sys.argv[1]).items():
@@ -39,6 +40,8 @@ sys.exit()
 # Runs a first command before the usual one, in the same process.
 FIRST_COMMAND = """
 from nlnet.cli import main
+from nlnet.runtime import own_process
+own_process()
 assert main({argv!r}) == 0
 from jax._src import xla_bridge
 assert xla_bridge.backends_are_initialized() == {on_jax}, "Only the engine may take devices."
