@@ -20,7 +20,8 @@ _BYTES = (0.0, 255.0)
 # arbitrary, while a microscope's stack may just be dim.
 _SCAN_SPREAD, _STACK_SPREAD = 1.5, 16
 _MISFIT = 100  # A range this many times wider or narrower than a scan's leaves no picture.
-_MIN_VOLUMES, _MAX_VALUES = 16, 10**9  # bound what is decoded to measure the range
+# Bounds on what is decoded to measure the range.
+_MIN_VOLUMES, _MAX_VOLUMES, _MAX_VALUES = 16, 256, 10**9
 
 
 def measure_range(paths: Sequence[str], channels: int, lung_window: bool = False) -> ValueRange:
@@ -94,7 +95,7 @@ def check_channels(path: str, count: int, channels: int) -> None:
 def _sample_volumes(paths: Sequence[str], channels: int) -> tuple[list[np.ndarray], list[bool]]:
     """A sample of each volume that is not blank, and whether that volume is uint8."""
     samples, is_uint8, decoded = [], [], 0
-    for path in random.Random(0).sample(sorted(paths), len(paths)):
+    for path in random.Random(0).sample(sorted(paths), min(len(paths), _MAX_VOLUMES)):
         with contextlib.suppress(UserError):  # It is reported when the file is used.
             values = open_volume(path).read()
             decoded += values.size
