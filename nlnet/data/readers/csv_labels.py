@@ -89,8 +89,7 @@ def _add_entries(
 ) -> None:
     labels = {cells[sheet.label] for _, cells in sheet.rows} - _BLANK
     _refuse_lists(labels, sheet, bool(options.layout.label_column))
-    # A table with gaps is saved with 1.0 for 1.
-    is_whole = all(references.plain_number(label).isdecimal() for label in labels)
+    spellings = _as_whole_numbers(labels)
     for number, cells in sheet.rows:
         if (label := cells[sheet.label]) in _BLANK:
             continue
@@ -102,7 +101,7 @@ def _add_entries(
             split = sheet.split_of(cells) or file_split
             image = index.find(cells[sheet.file], sheet.path, split)
             group = "" if sheet.group is None else references.plain_number(cells[sheet.group])
-            label = label.partition(".")[0] if is_whole else label
+            label = spellings.get(label, label)
             entry = _Entry(label, split, None if group in _BLANK else group, line)
             first = entries.setdefault(image, entry)
             for field, one, other in zip(_Entry._fields[:3], first, entry, strict=False):
@@ -111,6 +110,17 @@ def _add_entries(
                         f"{image} has the {field} {other!r} here, and {one!r} in {first.line}. "
                         "An image can have only one: remove the other line."
                     )
+
+
+def _as_whole_numbers(labels: set[str]) -> dict[str, str]:
+    """Spreadsheets save 1 as 1.0 or 1E+00. Empty unless every label is a whole number."""
+    try:
+        numbers = {label: float(label) for label in labels}
+    except ValueError:
+        return {}
+    if not all(number.is_integer() for number in numbers.values()):
+        return {}
+    return {x: str(int(n)) for x, n in numbers.items() if not (x.isascii() and x.isdecimal())}
 
 
 def _split_by_folders(

@@ -54,7 +54,9 @@ def test_the_result_is_the_same_however_the_table_was_saved(tmp_path, text):
 
 
 def test_numbers_match_files_and_labels_whatever_a_spreadsheet_did_to_them(tmp_path):
-    make(tmp_path, "id,y\n7,10.0\n0.0,2.0\n002,2\n1,10\n", ["007.png", "0.png", "2.png", "1.png"])
+    make(
+        tmp_path, "id,y\n7,10.0\n0.0,2.0\n002,2\n1,1E+01\n", ["007.png", "0.png", "2.png", "1.png"]
+    )
     assert labels(tmp_path) == {"007.png": "10", "0.png": "2", "2.png": "2", "1.png": "10"}
     config = configure(path=tmp_path, labels="labels.csv")
     assert nlnet.data.read_catalog(config).class_names == ("2", "10")
