@@ -49,8 +49,10 @@ def peek(path: str) -> str:
 
 
 def read_text(path: str, max_bytes: int = MAX_BYTES) -> str:
+    """UTF-8, or the UTF-16 of a spreadsheet's "Unicode text"."""
+    content = _read_bytes(path, max_bytes)
     with _decoding(path):
-        return _read_bytes(path, max_bytes).decode("utf-8-sig")
+        return content.decode(json.detect_encoding(content))
 
 
 def read_json(path: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:

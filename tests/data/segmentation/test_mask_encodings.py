@@ -242,7 +242,7 @@ TABLES = {
 
 @pytest.mark.parametrize("name", TABLES)
 def test_class_tables_are_read_however_they_were_saved(tmp_path, name):
-    for encoding in ("utf-8", "utf-8-sig"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         (tmp_path / name).write_bytes(TABLES[name].encode(encoding))
         assert class_tables.find(str(tmp_path)).names == NAMES
 
