@@ -30,8 +30,7 @@ class BatchedNetwork:
         pixels: PixelReader,
         batch_size: int | None,
     ) -> None:
-        self.pixels, self.channels = pixels, pixels.channels
-        self._engine, self._preprocess = engine, preprocess
+        self.pixels, self._engine, self._preprocess = pixels, engine, preprocess
         self._forward, self._lock = engine.predictor(model), threading.Lock()
         self._batch_size = batch_size or min(
             math.ceil(_DEFAULT_BATCH_PIXELS / math.prod(preprocess.size)), _MAX_DEFAULT_BATCH

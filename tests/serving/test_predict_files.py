@@ -10,6 +10,7 @@ import tifffile
 from PIL import Image
 
 from nlnet.config import from_values
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.errors import UserError
 from nlnet.serving.inputs import Inputs, find_files
 from nlnet.tasks.answers import create_answers
@@ -139,7 +140,7 @@ def test_input_and_output_may_be_in_a_bucket(masks, folders, through, monkeypatc
 
 
 class ManyClasses:
-    channels = 3
+    pixels = PixelReader()
 
     def run(self, load, items, tta=False):
         logits = np.random.default_rng(0).random((8, 8, 150), np.float32)

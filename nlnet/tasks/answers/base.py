@@ -23,7 +23,6 @@ Advance = Callable[[float], None]  # counts finished inputs, or fractions of one
 
 class Network(Protocol):
     pixels: PixelReader
-    channels: int
 
     def run(
         self, load: Load, items: Iterable[Any], tta: bool = False
