@@ -58,6 +58,21 @@ def test_counts_each_class_in_each_split(photos, out, capsys):
     assert rows((out / REPORT).read_text()) == rows(printed)
 
 
+def test_warns_of_rare_classes_and_damage_and_lists_unused_images(photos, out, capsys):
+    save(photos / "train/cat/zeroed.jpg", random_ids(255, (64, 64, 3)), quality=95)
+    content = bytearray((photos / "train/cat/zeroed.jpg").read_bytes())
+    content[1500:3000] = bytes(1500)
+    (photos / "train/cat/zeroed.jpg").write_bytes(content)
+    save(photos / "test/0.png", random_ids(255, (8, 8, 3)))
+    check_data(config_for("classify", photos, image_size=16), out)
+    printed = capsys.readouterr().out
+    assert "Examples: 5 train, 2 val. Images left unused: 1 (1 test images without" in printed
+    assert "too few training examples to be learnt well: cat (4), dog (1)." in printed
+    assert "No validation example shows the classes dog" in printed
+    assert "zeroed.jpg decodes, but may be damaged: Corrupt JPEG data" in printed
+    assert f"labels): {photos}/test/0.png" in (out / REPORT).read_text()
+
+
 def test_a_class_name_that_is_not_utf8_is_escaped(photos, out, capsys):
     (photos / "train/dog").rename(photos / "train" / os.fsdecode(b"caf\xe9"))
     check_data(config_for("classify", photos, image_size=16), out)

@@ -84,6 +84,7 @@ def classes_in(*folders):
             [*classes_in("seg_train/seg_train", "seg_test/seg_test"), "seg_pred/p/#.png"],
             [6, 0, 6, 3],
         ),
+        ([f"{name}/day{n}/#.png" for name in ("cat", "dog") for n in (1, 2)], [12, 0, 0, 0]),
         (classes_in("train", "eval"), [6, 6, 0, 0]),
         ([*classes_in("TrainingSet", "test_set"), "single/#.png"], [6, 0, 6, 3]),
         ([*classes_in("train", "val"), "test/images/#.png", "logo#.png"], [6, 6, 0, 6]),
@@ -250,6 +251,33 @@ def test_a_run_of_format_1_keeps_its_reading(tmp_path):
 def test_a_class_called_valid_is_no_split(tmp_path):
     make(tmp_path, "valid/#.png", "invalid/#.png")
     assert outline(read_catalog(config("classify", tmp_path, val_fraction=0.001))) == [4, 2, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("file,label\n1,a\n2,a\n3,a\nx1,b\nx2,b\nx3,b", None),
+        ("file,label\n1,up\n2,up\n3,down\nx1,up\nx2,down\nx3,up", [("a", "b"), ("down", "up")]),
+    ],
+)
+def test_a_csv_file_that_contradicts_the_folders_is_a_second_reading(text, expected, tmp_path):
+    write(
+        make(tmp_path, "a/#.png", "b/x#.png") / "labels.csv",
+        text.replace(",", ".png,").replace("file.png", "file").encode(),
+    )
+    if expected:
+        assert [each.class_names for each in pasted("classify", tmp_path)] == expected
+    else:
+        assert read_catalog(config("classify", tmp_path)).settings["data.layout"] == "folders"
+
+
+def test_the_lists_of_an_export_give_its_splits_and_must_cover_its_masks(tmp_path):
+    make(tmp_path, "JPEGImages/n#.jpg", "SegmentationClass/n#.png")
+    write(tmp_path / "ImageSets/Segmentation/Train.txt", b"n1")
+    write(tmp_path / "ImageSets/Segmentation/Validation.txt", b"n2")
+    assert [outline(each) for each in pasted("segment", tmp_path)] == [[3, 0, 0, 0]]
+    write(tmp_path / "ImageSets/Segmentation/default.txt", b"n3")
+    assert outline(read_catalog(config("segment", tmp_path))) == [2, 1, 0, 0]
 
 
 def test_the_summary_gives_the_reasons(tmp_path):

@@ -1,6 +1,7 @@
 """Works out which folders of a download are splits and which are classes."""
 
 import os
+import re
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -30,7 +31,9 @@ def guess(top: Folder, root: str, known: Collection[str] = ()) -> Guess:
         listing.plain_split(name) or (splits[name] == "train" and _class_names(top.folders[name]))
         for name in deep
     )
-    are_most = "train" in splits.values() and 2 * len(splits) > len(top.folders)
+    # train_images and test_images are splits, while train_station and test_tube are classes.
+    rests = {tuple(w for w in listing.words(name) if not listing.split_of(w)) for name in splits}
+    are_most = "train" in splits.values() and 2 * len(splits) > len(top.folders) and len(rests) == 1
     if set(top.folders) <= set(known) or not (has_classes or are_most):
         return _guess_classes([top], root)
     return _guess_splits(top, splits, root, known)
@@ -112,7 +115,8 @@ def _guess_classes(folders: list[Folder], root: str) -> Guess:
             return Guess(without | plain, f"{where}{name} holds the class folders once more.")
     shared = sorted(set.intersection(*(set(folder.folders) for folder in classes.values())))
     has_files = any(folder.files for folder in classes.values())
-    is_doubtful = len(folders) == 1 or any(map(listing.names_masks, shared))
+    are_batches = _are_numbered(shared) and not _are_numbered(classes)
+    is_doubtful = (len(folders) == 1 and not are_batches) or any(map(listing.names_masks, shared))
     if len(classes) > 1 and len(shared) > 1 and is_doubtful and not has_files:
         role = "splits" if all(map(listing.split_of, shared)) else "classes"
         readings = plain | {f"{start}*/*/**": f"To take {_listed(shared)} as the {role}"}
@@ -120,6 +124,12 @@ def _guess_classes(folders: list[Folder], root: str) -> Guess:
             readings |= {f"{start}*/{escape(name)}/**": f"To read only {name}" for name in shared}
         return Guess(readings, f"Each folder in {where} holds {_listed(shared)}.")
     return Guess(plain)
+
+
+def _are_numbered(names: Collection[str]) -> bool:
+    """Whether the names are like part1 and part2, or years. Small numbers alone may be labels."""
+    shapes = {re.sub("[0-9]+", "0", name) for name in names}
+    return len(shapes) == 1 and not any(name.isdigit() and len(name) < 4 for name in names)
 
 
 def _unwrap(folder: Folder, classes: Collection[str], keep_splits: bool = False) -> Folder:

@@ -174,7 +174,7 @@ def _inner_splits(pair: _FolderPair) -> list[_FolderPair]:
         [(listing.split_of(name), folder) for name, folder in side.folders.items()]
         for side in (pair.images, pair.masks)
     )
-    has_splits = all(split for split, _ in images) or any(
+    has_splits = len({split for split, _ in images if split}) == len(images) or any(
         map(listing.plain_split, pair.images.folders)
     )
     if not (has_splits and "train" in dict(images) and "train" in dict(masks)):
