@@ -88,7 +88,14 @@ def _out_folder(out: str | os.PathLike[str], data_path: str) -> Path:
 
 
 def _read_examples(config: Config, faults: list[str]) -> _Findings:
-    catalog = data.read_catalog(config, Faults(messages=faults))
+    try:
+        catalog = data.read_catalog(config, Faults(messages=faults))
+    except UserError as error:
+        if not faults:
+            raise
+        if not str(error).startswith(faults[0]):  # or else it only repeats the first few
+            faults.append(str(error))
+        return _Findings((), summary="The images were not read, as these faults come first.")
     findings = _Findings(catalog.class_names, summary=catalog.summary, unused=catalog.unused)
     classes = len(catalog.class_names)
     for split, examples in catalog.splits.items():

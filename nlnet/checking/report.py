@@ -24,7 +24,7 @@ def class_warnings(splits: Mapping[str, SplitStats], class_names: Sequence[str])
             f"{name} ({count})" if count else name for name, count in counts if low <= count < high
         )
 
-    if "val" not in splits:
+    if splits and "val" not in splits:
         yield "The validation split is empty, so a run cannot evaluate."
     if unseen := with_fewer("train", 0, 1):
         yield f"No training example shows the classes {unseen}."

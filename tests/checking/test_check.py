@@ -104,7 +104,7 @@ def test_lists_every_fault_of_masks(tmp_path, out):
     val = write_own(tmp_path / "data/val", 2, first_seed=49)
     (train / "masks/0.png").unlink()
     (train / "images/1.png").unlink()
-    save(train / "masks/2.png", random_ids(3), format="JPEG")
+    (train / "masks/2.png").write_bytes(b"")
     save(train / "masks/3.png", random_ids(3, (5, 5)))
     for n in range(10, 45):  # more than training samples
         save(train / f"masks/{n}.png", random_ids(4))
@@ -114,9 +114,9 @@ def test_lists_every_fault_of_masks(tmp_path, out):
         faults_of(config_for("segment", train.parent, num_classes=3, image_size=16), out),
         r"images/0\.png has no mask",
         r"masks/1\.png has no image",
-        r"2\.png is a JPEG",
+        r"2\.png is empty",
         r"3\.png is 5×5",
-        *(rf"masks/{n}\.png holds the ids 3" for n in range(10, 45)),
+        *(rf"masks/{n}\.png holds the ids? 3" for n in range(10, 45)),
         r"is in train and val: .*49\.png, .*val/images/0\.png$",
         r"has different labels: .*1\.png, .*other\.png$",
     )
@@ -155,9 +155,9 @@ def test_counts_pixels_and_shows_masks_over_augmented_images(tmp_path, out, caps
 
 def test_arrays_get_the_checks_that_training_makes(tmp_path, out):
     path = tmp_path / "data.npz"
-    np.savez(path, images=random_ids(255, (6, 8, 8, 3)), masks=255 * random_ids(2, (6, 8, 8)))
+    np.savez(path, images=random_ids(255, (6, 8, 8, 3)), masks=random_ids(3, (6, 8, 8)))
     config = config_for("segment", path, num_classes=2, val_fraction=0.0, image_size=8)
-    assert_faults(faults_of(config, out), "ignore_label=-1")
+    assert_faults(faults_of(config, out), *(rf"masks\[{n}\] .* holds the id" for n in range(6)))
 
 
 def test_generated_sets_are_checked(out, capsys):

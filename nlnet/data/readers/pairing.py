@@ -172,5 +172,5 @@ def read_split_lists(folder: str, faults: Faults) -> dict[str, list[str]]:
 def read_lines(path: str) -> list[str]:
     """The distinct, non-blank lines of a text file, stripped."""
     with open_file(path) as file:
-        text = file.read().decode("utf-8-sig", errors="replace")
+        text = file.read().decode("utf-8-sig", errors="surrogateescape")  # as in file names
     return list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
