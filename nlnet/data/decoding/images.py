@@ -256,7 +256,7 @@ def _load(image: Image.Image) -> Image.Image | Values:
     return turned
 
 
-def _load_colour_png(image: Image.Image, file: IO[bytes]) -> Values:
+def _load_colour_png(image: Any, file: IO[bytes]) -> Values:
     """Pillow keeps only the high bytes of 16-bit colour, so it decodes again for the low ones."""
     tile, high = image.tile[0], np.asarray(upright(image))
     layout, *interlaced = (tile.args,) if isinstance(tile.args, str) else tile.args

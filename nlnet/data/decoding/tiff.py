@@ -42,7 +42,7 @@ class Tiff:
         if axes == "QYX" and first.shape[2] < min(*first.shape[:2], _MAX_UNNAMED_CHANNELS + 1):
             axes = "YXC"
         orientation = self.page.tags.valueof(_ORIENTATION, 1)
-        self._flips = {2: 2, 3: (1, 2), 4: 1, 6: 2, 7: (1, 2), 8: 1}.get(orientation, ())
+        self._flips: Any = {2: 2, 3: (1, 2), 4: 1, 6: 2, 7: (1, 2), 8: 1}.get(orientation, ())
         plane = {"Y": 2, "X": 1} if orientation in (5, 6, 7, 8) else {"Y": 1, "X": 2}
         ranks = [plane.get(axis, 3 * (axis in _CHANNEL_AXES)) for axis in axes]
         self._order = np.argsort(ranks, kind="stable")
