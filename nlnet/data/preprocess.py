@@ -24,11 +24,12 @@ DTYPE = "dtype"  # Wider integers run from 0 to 65535, and floats from 0 to 1.
 PER_FILE = "per_file"  # Each image has its own limits, for each channel.
 FULL_16_BITS = (0.0, 65535.0)
 TAIL = 0.005  # At each end, this share of the values may be hot or dead pixels.
+FILL_VALUES = (-99999, -32768, -32767, -9999, -999, 999, 9999, 32767, 65535)  # usual for no data
+HUGE = 1e30  # Floats beyond this mean no data too.
 
 _MAX_ASPECT = 4 / 3  # of a random crop, relative to the network's
 _MIN_SIDE_FOR_PRODUCTS = 128  # Below this, starting a matrix product costs more than it saves.
 _VALUES_AT_ONCE = 1 << 22  # bounds the float copies of a large sheet
-_FILL_VALUES, _HUGE = (-32768, -9999, 65535), 1e30  # usual for no data, as are huge floats
 _HIGH_BYTE = (127.5, 65407.5)  # With these limits, rounding gives a 16-bit value's high byte.
 
 
@@ -298,7 +299,7 @@ def _own_limits(images: Any, xp: Any) -> tuple[Any, Any]:
     is_data = _is_data(sample, xp)
 
     def largest(values: Any) -> tuple[Any, Any]:
-        values = xp.where(is_data, values, -_HUGE)
+        values = xp.where(is_data, values, -HUGE)
         if xp is np:
             return values.max(-1), np.partition(values, -count)[..., -count]
         top = xp.math.top_k(values, count).values
@@ -314,8 +315,8 @@ def _own_limits(images: Any, xp: Any) -> tuple[Any, Any]:
 
 def _is_data(values: Any, xp: Any = np) -> Any:
     """False for NaN, infinities and the usual no-data values."""
-    is_data = xp.abs(values) < np.float32(_HUGE)
-    for fill in _FILL_VALUES:
+    is_data = xp.abs(values) < np.float32(HUGE)
+    for fill in FILL_VALUES:
         is_data &= values != np.float32(fill)
     return is_data
 
@@ -324,8 +325,10 @@ def _scale_by_type(values: np.ndarray, name: str) -> np.ndarray:
     white = 1 if values.dtype.kind in "fb" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         data = values[_is_data(values)].astype(np.float64)
-        # Resampled floats overshoot a little, and a few pixels may be hot.
-        if np.count_nonzero((data < -0.1) | (data > 1.5 * white)) > TAIL * values.size:
+        is_outside = (data < -0.25) | (data > 4 * white)  # A brighter image is only clipped.
+        if white == 1:
+            is_outside &= data > data.min(initial=0)  # One negative value stands for no data.
+        if np.count_nonzero(is_outside) > TAIL * values.size:
             raise UserError(
                 f"{name} holds {values.dtype} values from {data.min():g} to {data.max():g}, but "
                 f"with data.value_range={DTYPE} they run from 0 to {white}. Scale them, or start "

@@ -1,11 +1,12 @@
 """Measures the range of values that gives data of more than 8 bits its contrast."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nlnet.data.preprocess import DTYPE, FULL_16_BITS, TAIL, ValueRange
+from nlnet.data.preprocess import DTYPE, FILL_VALUES, FULL_16_BITS, HUGE, TAIL, ValueRange
 from nlnet.errors import UserError
 
 MAX_IMAGES = 256  # that are decoded to measure a data set
@@ -13,8 +14,10 @@ _SAMPLE_VALUES, _MIN_SAMPLE_PIXELS = 1 << 15, 256  # of one image
 _MARGIN = 0.25  # how far the range reaches into the tails, relative to the rest
 _MIN_FILL = 0.5  # A range suits the channels that fill this share of it.
 _USUAL_RANGES = ((0.0, 1.0), (0.0, 255.0), FULL_16_BITS)
-_LARGE_FILL_VALUE = 9999
-_OTHER_SCALE = 50
+_LARGE_FILL_VALUE = 9999  # From here on, any highest value may stand for no data.
+_OTHER_SCALE = 50  # Floats this many times smaller than the integers beside them are refused.
+# One image in 20 may be an outlier, if it lies three times the others' range beyond that range.
+_IMAGES_PER_OUTLIER, _OUTLIER_DISTANCE, _MIN_IMAGES_FOR_OUTLIERS = 20, 3, 5
 
 
 def choose(samples: Mapping[str, np.ndarray]) -> ValueRange:
@@ -76,8 +79,8 @@ def measure(samples: Sequence[np.ndarray]) -> tuple[float, ...]:
     """
     count = max(each.shape[-1] for each in samples)
     filled = (np.ma.filled(each.astype(np.float64), np.nan) for each in samples)
-    pooled = np.concatenate([np.broadcast_to(each, (len(each), count)) for each in filled])
-    channels = np.array([_measure_channel(values) for values in pooled.T])
+    by_image = [np.broadcast_to(each, (len(each), count)).T for each in filled]
+    channels = np.array([_measure_channel(images) for images in zip(*by_image, strict=True)])
     known = channels[~np.isnan(channels[:, 0])]
     if not len(known):
         return _USUAL_RANGES[0]
@@ -97,12 +100,15 @@ def _lies_within(values: np.ndarray, limits: tuple[float, float]) -> bool:
     return is_usual_type and bool(((limits[0] <= values) & (values <= limits[1])).all())
 
 
-def _measure_channel(values: np.ndarray) -> tuple[float, ...]:
+def _measure_channel(images: Sequence[np.ndarray]) -> tuple[float, ...]:
     """LOW, the two ends of the bulk of the values, and HIGH."""
-    values = np.sort(values[np.abs(values) < 1e30])  # Beyond are NaN and floats' fill values.
+    images = [np.sort(each[np.abs(each) < HUGE]) for each in images]  # This drops NaN too.
+    values = np.sort(np.concatenate(images))
     if not len(values):
         return (math.nan,) * 4
-    data = _without_fill(_without_fill(values))  # A mosaic may have two kinds.
+    fills = _fill_values(values)
+    images = [data for each in images if len(data := each[~np.isin(each, fills)])]
+    data = np.sort(np.concatenate(_without_outliers(images)))
     start, end = _bulk(data)
     if start == end:  # Nearly all is background, so the rest is the picture.
         rest = data[data != start]
@@ -116,18 +122,27 @@ def _bulk(values: np.ndarray) -> tuple[float, float]:
     return values[tail], values[-1 - tail]
 
 
-def _without_fill(values: np.ndarray) -> np.ndarray:
-    """Drops an undeclared no-data value, such as -9999, 0 or 65535, that lies far from the rest."""
+def _fill_values(values: np.ndarray) -> list[float]:
+    """The undeclared no-data values, such as -9999, 0 or 65535: they lie far from the rest."""
     lowest, highest = values[0], values[-1]
-    suspects = [lowest] if lowest < 0 or lowest == 0 < 1 < highest else []
-    if highest >= _LARGE_FILL_VALUE:
-        suspects.append(highest)
+    others = [(lowest, lowest < 0), (0, highest > 1), (highest, highest >= _LARGE_FILL_VALUE)]
+    suspects = [*FILL_VALUES, *(value for value, is_suspect in others if is_suspect)]
     rest = values[~np.isin(values, suspects)]
     if not len(rest):
-        return values
+        return []
     start, end = _bulk(rest)
-    fills = [value for value in suspects if max(start - value, value - end) > end - start > 0]
-    return values[~np.isin(values, fills)]
+    return [value for value in suspects if max(start - value, value - end) > end - start > 0]
+
+
+def _without_outliers(images: list[np.ndarray]) -> list[np.ndarray]:
+    """Drops the few images on a far larger scale, which would leave the others no contrast."""
+    if len(images) < _MIN_IMAGES_FOR_OUTLIERS:
+        return images
+    starts, ends = np.transpose([_bulk(each) for each in images])
+    spare = math.ceil(len(images) / _IMAGES_PER_OUTLIER)
+    start, end = np.sort(starts)[spare], np.sort(ends)[-1 - spare]
+    reach = _OUTLIER_DISTANCE * (end - start) or math.inf
+    return list(itertools.compress(images, (starts >= start - reach) & (ends <= end + reach)))
 
 
 def _rounded(low: float, high: float) -> tuple[float, float]:

@@ -54,6 +54,7 @@ def test_the_range_comes_from_the_training_split_alone(tmp_path):
         (with_corner(uniform(0, 4095, np.uint16), 65535), 0, 4095),
         (with_corner(uniform(7000, 9000, np.uint16), 0), 7000, 9000),
         (with_corner(with_corner(uniform(3, 9), -9999), -32768, 9), 3, 9),
+        (with_corner(with_corner(with_corner(uniform(3, 9), 999), -999, 15), -32768, 9), 3, 9),
         *((with_corner(uniform(3, 9), fill), 3, 9) for fill in (np.nan, np.inf, -3.4e38)),
     ],
 )
@@ -61,6 +62,31 @@ def test_data_keeps_its_contrast_whatever_lies_beside_it(values, low, high):
     limits = ranges.choose({"a": ranges.sample(values)})
     black, white = to_8_bits(np.array([[low], [high]], values.dtype), "a", limits).ravel()
     assert black < 55 and white - black > 200
+
+
+def test_one_bright_file_leaves_the_others_their_contrast_and_a_dark_class_stays_dark():
+    def greys(*highs):
+        images = [uniform(0, high, np.uint16) for high in highs]
+        limits = ranges.choose({str(n): ranges.sample(each) for n, each in enumerate(images)})
+        return [to_8_bits(each, "a", limits).max() for each in images]
+
+    assert min(greys(*[4095] * 7, 65535)) > 200
+    assert greys(*[200, 4000] * 4) == [13, 255] * 4
+
+
+def test_classes_that_differ_in_one_bright_value_stay_distinct():
+    images = [with_corner(uniform(90, 110, np.uint16), value) for value in (20_000, 50_000)]
+    limits = ranges.measure([ranges.sample(each) for each in images])
+    dim, bright = (int(to_8_bits(each, "a", limits).max()) for each in images)
+    assert bright - dim > 40
+
+
+def test_validation_floats_may_be_brighter_or_have_gaps_but_not_another_scale(tmp_path):
+    val = [with_corner(uniform(0, 2.5), -1), uniform(0, 255)]
+    found = catalog(tmp_path, [uniform(0, 1)] * 2, val).splits["val"]
+    np.testing.assert_array_equal(found.image(0)[..., :1], np.rint(val[0].clip(0, 1) * 255))
+    with pytest.raises(UserError, match=r"1.tif holds float32 values from"):
+        found.image(1)
 
 
 def test_a_declared_no_data_value_is_not_measured(tmp_path):

@@ -18,18 +18,22 @@ _AIR = -1024.0  # Lower values only pad the scanner's circle. Raw counts start h
 _BYTES = (0.0, 255.0)
 # Volumes whose ranges differ by more than this factor have no common scale. An MRI's scale is
 # arbitrary, while a microscope's stack may just be dim.
-_SCAN_SPREAD, _STACK_SPREAD = 1.5, 16
+_SCAN_SPREAD, _HELD_OUT_SPREAD, _STACK_SPREAD = 1.5, 4, 16
 _MISFIT = 100  # A range this many times wider or narrower than a scan's leaves no picture.
 # Bounds on what is decoded to measure the range.
 _MIN_VOLUMES, _MAX_VOLUMES, _MAX_VALUES = 16, 256, 10**9
 
 
-def measure_range(paths: Sequence[str], channels: int, lung_window: bool = False) -> ValueRange:
+def measure_range(
+    paths: Sequence[str], channels: int, held_out: Sequence[str] = (), lung_window: bool = False
+) -> ValueRange:
     """The `data.value_range` that suits some training volumes.
 
     Args:
         paths: The volumes.
         channels: The network's. Volumes with another number are left out.
+        held_out: The other splits' volumes. They change no limit, but may show that the scans
+            have no common scale, and that the training scans agree by chance.
         lung_window: Whether to take LUNG_WINDOW if they are all CT in a known unit.
 
     Returns:
@@ -46,12 +50,11 @@ def measure_range(paths: Sequence[str], channels: int, lung_window: bool = False
     if lung_window and all(map(_lung_window, samples)):
         return LUNG_WINDOW
     in_hounsfield_units = list(map(_is_hounsfield, samples))
-    if all(in_hounsfield_units):
+    if any(in_hounsfield_units) and all(map(_may_be_hounsfield, samples)):
         return ranges.measure([np.maximum(sample, _AIR) for sample in samples])
-    spread = _SCAN_SPREAD if are_scans else _STACK_SPREAD
-    limits = np.reshape([own_range(sample) for sample in samples], (len(samples), -1, 2))
-    spans = np.ptp(limits, axis=2)
-    if any(in_hounsfield_units) or (np.ptp(limits, axis=(0, 2)) > spread * spans.min(0)).any():
+    if any(in_hounsfield_units) or _differ(samples, _SCAN_SPREAD if are_scans else _STACK_SPREAD):
+        return PER_FILE
+    if are_scans and _differ(samples + _sample_volumes(held_out, channels)[0], _HELD_OUT_SPREAD):
         return PER_FILE
     if any(is_uint8):  # A range leaves these as they are.
         return _BYTES if all(is_uint8) or all(map(_is_bytes, samples)) else PER_FILE
@@ -107,6 +110,12 @@ def _sample_volumes(paths: Sequence[str], channels: int) -> tuple[list[np.ndarra
     return samples, is_uint8
 
 
+def _differ(samples: Sequence[np.ndarray], spread: float) -> bool:
+    """Whether, in some channel, all the samples span more than `spread` times what one does."""
+    limits = np.reshape([own_range(sample) for sample in samples], (len(samples), -1, 2))
+    return bool((np.ptp(limits, axis=(0, 2)) > spread * np.ptp(limits, axis=2).min(0)).any())
+
+
 def _limits(values: np.ndarray, value_range: ValueRange, name: str) -> ValueRange:
     """The range to apply to one volume."""
     if value_range == DTYPE:
@@ -119,7 +128,9 @@ def _limits(values: np.ndarray, value_range: ValueRange, name: str) -> ValueRang
     if is_nifti(name) and values.dtype != np.uint8:
         low, high = own_range(sample.reshape(-1, 1))
         ratio = (high - low) / np.ptp(value_range)
-        limit = _SCAN_SPREAD if value_range == _BYTES else _MISFIT  # 0-255 is no chosen window.
+        limit = np.inf if _is_hounsfield(sample) else _MISFIT  # A CT's window may be very narrow.
+        if value_range == _BYTES:  # This is the range of 8-bit training scans, and no window.
+            limit = _SCAN_SPREAD
         if low < high and not 1 / _MISFIT < ratio < limit:
             raise UserError(
                 f"{name} runs from {low:g} to {high:g}, so data.value_range="
@@ -160,6 +171,12 @@ def _is_hounsfield(sample: np.ndarray) -> bool:
     """Whether there is air or lung below -200, and little that is as dense as bone."""
     values = _finite(sample)
     return bool(np.mean((values > -1500) & (values < -200)) > 0.005 and np.mean(values > 700) < 0.1)
+
+
+def _may_be_hounsfield(sample: np.ndarray) -> bool:
+    """Also true of a crop that has fat and soft tissue, but no air."""
+    values = _finite(sample)
+    return _is_hounsfield(values) or bool(values.min() < -20 and abs(np.median(values)) < 150)
 
 
 def _is_bytes(sample: np.ndarray) -> bool:

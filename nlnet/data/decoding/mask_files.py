@@ -33,6 +33,11 @@ class StoredMask:
         values = mask.view(np.uint8).clip(max=1) if mask.dtype == bool else mask
         return cls(values[..., 0] if values.shape[2:] == (1,) else values)
 
+    @classmethod
+    def white_is_zero(cls, is_white: np.ndarray) -> "StoredMask":
+        """A 1-bit mask that stores black as 1."""
+        return _from_greys(Image.fromarray(is_white), 1, is_inverted=True)
+
     @property
     def has_alpha(self) -> bool:
         return self.values.shape[2:] in ((2,), (4,))
@@ -77,7 +82,7 @@ def read_mask(path: images.Location, file: IO[bytes] | None = None) -> StoredMas
             is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
         if depth == 16 and len(image.getbands()) > 1:  # Pillow would keep only the high bytes.
             return StoredMask(images.read_values(path, file).bands)
-        is_lossy = image.format in images.JPEG_FORMATS
+        is_lossy = image.format in images.JPEG_FORMATS or _is_lossy_webp(file)
         image = images.upright(image)
         if image.mode == "P":
             return StoredMask(np.asarray(image), _palette(image), is_indexed=True)
@@ -108,6 +113,17 @@ def pack(values: np.ndarray) -> np.ndarray:
         packed <<= 8
         packed |= band
     return packed
+
+
+def _is_lossy_webp(file: IO[bytes]) -> bool:
+    """Lossy pixels are in a chunk called "VP8 ", and lossless ones in "VP8L"."""
+    file.seek(8)
+    if file.read(4) != b"WEBP":
+        return False
+    while (name := file.read(4)) not in (b"", b"VP8 ", b"VP8L"):
+        length = int.from_bytes(file.read(4), "little")
+        file.seek(length + length % 2, os.SEEK_CUR)
+    return name == b"VP8 "
 
 
 def _palette(image: Image.Image) -> np.ndarray:

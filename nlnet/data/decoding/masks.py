@@ -116,8 +116,8 @@ def id_plane(mask: StoredMask, name: str) -> np.ndarray:
 
 def jpeg_refusal(name: str) -> UserError:
     return UserError(
-        f"The mask {name} is a JPEG, whose compression changes the ids. Only sets of black and "
-        "white masks survive that. Save the masks as PNG from their originals."
+        f"The mask {name} is a JPEG or a lossy WebP, whose compression changes the ids. Only sets "
+        "of black and white masks survive that. Save the masks as PNG from their originals."
     )
 
 

@@ -40,6 +40,7 @@ class Volume(abc.ABC):
     shape: tuple[int, ...]  # as stored, without the channels
     channels: int
     is_rgb: bool
+    white_is_zero = False  # It stores one bit a voxel, and `read` inverts that.
     slice_count: int
     slice_size: tuple[int, ...]  # height, width
 
@@ -224,6 +225,7 @@ class TiffStack(Volume):
             self._metadata = tiff.page.parent.imagej_metadata or {}
         self.slice_count, self.slice_size = tiff.shape[0], tiff.shape[1:3]
         self.channels, self.is_rgb = tiff.shape[3], tiff.page.photometric == _RGB
+        self.white_is_zero = tiff.dtype == bool and tiff.page.photometric == _WHITE_IS_ZERO
         sizes = zip(series.axes, series.shape, strict=True)
         axes = {axis: size for axis, size in sizes if axis in "TZ"}
         if math.prod(axes.values()) != self.slice_count:
@@ -232,10 +234,8 @@ class TiffStack(Volume):
 
     def read(self) -> np.ndarray:
         with _reading(self.path, "TIFF stack"), open_file(self.path) as file:
-            tiff = Tiff(file)
-            values = tiff.read()
-        white_is_zero = tiff.page.photometric == _WHITE_IS_ZERO
-        return ~values if values.dtype == bool and white_is_zero else values
+            values = Tiff(file).read()
+        return ~values if self.white_is_zero else values
 
     def as_stored(self, slices: np.ndarray) -> np.ndarray:
         return slices.reshape(self.shape + slices.shape[3:])

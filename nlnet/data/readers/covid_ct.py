@@ -17,8 +17,10 @@ _ZENODO, _KAGGLE, _MASKS = "COVID-19-CT-Seg_20cases", "ct_scans", "Lung_and_Infe
 
 
 class ChestFormat(VolumeFormat):
-    def measure_range(self, paths: Sequence[str], channels: int) -> ValueRange:
-        return contrast.measure_range(paths, channels, lung_window=True)
+    def measure_range(
+        self, paths: Sequence[str], channels: int, held_out: Sequence[str]
+    ) -> ValueRange:
+        return contrast.measure_range(paths, channels, held_out, lung_window=True)
 
 
 def read(path: str, options: ReadOptions) -> MaskTable:

@@ -135,7 +135,7 @@ def choose_encoding(
         return by_table
     white_is_first = table_colors[:1] == (WHITE * GREY,)
     if count in (0, 2) and not white_is_first and (kind := _binary_kind(scan, count, ignore_label)):
-        return MaskEncoding(kind, 2, ignore_label)
+        return MaskEncoding("ids" if _ones_are_black(scan) else kind, 2, ignore_label)
     if "lossy" in scan.first and count in (0, 2) and Look.WHITE in scan.looks:
         raise _not_all_binary(scan)
     # Where the classes are known, a few odd masks are reported one by one when they are read.
@@ -209,6 +209,15 @@ def _binary_kind(scan: MaskScan, count: int, ignore_label: int) -> str | None:
     if ignore_label == WHITE and only_white and scan.looks[Look.WHITE] < scan.looks[Look.ONES]:
         raise _white_is_ambiguous(scan)
     return "binary"
+
+
+def _ones_are_black(scan: MaskScan) -> bool:
+    """Whether the masks store objects as 1, and only show them as black on a white ground.
+
+    That is how `tifffile` saves booleans, and how a palette with a white background looks.
+    """
+    shown = {WHITE * GREY: scan.ids[0], 0: scan.ids[1]}
+    return scan.ids.keys() == {0, 1} and scan.colors == shown and scan.ids[1] < scan.ids[0]
 
 
 def _check_foreground(scan: MaskScan, count: int) -> None:
@@ -324,10 +333,16 @@ def _ids_or_greys(scan: MaskScan, count: int, ignore_label: int) -> UserError:
             f"the ids 0 to {count - 1}."
         )
     readings = []
-    if highest < MAX_CLASSES:
+    unlabelled = scan.ids.keys() & {-1, 65535} - {ignore_label}
+    if len(unlabelled) == 1:
+        label = str(*unlabelled)
+        readings.append((f"If {label} marks unlabelled pixels", flags(ignore_label=label)))
+    elif highest < MAX_CLASSES:
         meaning = "If these are the ids (give one for unlabelled pixels as data.ignore_label)"
         readings.append((meaning, flags(num_classes=str(max(highest + 1, 2)))))
-    if 2 <= len(scan.colors) <= min(len(scan.ids), _MAX_PLAIN_CLASSES):
+    else:
+        problem = f"Ids must be below {MAX_CLASSES}, so number the classes from 0."
+    if 2 <= len(scan.colors) == len(scan.ids) <= _MAX_PLAIN_CLASSES:  # Wide ids may share a grey.
         readings.append(_colors_reading(scan, count))
     if count in (0, 2) and Look.WHITE in scan.looks:
         readings.append(_threshold_reading())

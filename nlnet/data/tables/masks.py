@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
@@ -66,12 +67,13 @@ class MaskTable(FileTable):
     def pixel_reader(self, indices: Mapping[str, np.ndarray], channels: int) -> PixelReader:
         if not isinstance(self.format, volumes.VolumeFormat):
             return super().pixel_reader(indices, channels)
-        training = self.paths(indices["train"]) if "train" in indices else []
-        value_range = self.options.value_range or self.format.measure_range(training, channels)
+        paths = {split: self.paths(rows) for split, rows in indices.items()}
+        training, held_out = paths.pop("train", []), [*itertools.chain(*paths.values())]
+        value_range = self.options.value_range
+        value_range = value_range or self.format.measure_range(training, channels, held_out)
         self.settings["data.value_range"] = value_range
-        for rows in indices.values():
-            for message in volumes.misfits(self.paths(rows), self.scanner.info, channels):
-                self.options.faults.add(message)
+        for message in volumes.misfits(training + held_out, self.scanner.info, channels):
+            self._faults.add(message)
         return PixelReader(channels, value_range)
 
     def thumbnail(self, index: int, channels: int) -> np.ndarray | None:

@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 
 from nlnet.data.decoding import contrast
+from nlnet.data.decoding.mask_files import StoredMask
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.decoding.volumes import Volume, is_volume, open_volume
 from nlnet.data.preprocess import ValueRange
@@ -36,18 +37,24 @@ class VolumeFormat(MaskFormat):
         size = self.options.tile_size or max(mask.slice_size)
         return mask.slice_count * math.prod(math.ceil(side / size) for side in mask.slice_size)
 
-    def stored(self, row: Row) -> Iterator[np.ndarray]:
-        values = self._open_mask(row).read()
+    def stored(self, row: Row) -> Iterator[StoredMask | np.ndarray]:
+        mask = self._open_mask(row)
+        values = mask.read()
         for plane in values[..., 0] if values.shape[-1] == 1 else values:
-            yield _whole(plane) if plane.dtype.kind == "f" else plane
+            if mask.white_is_zero:
+                yield StoredMask.white_is_zero(plane)
+            else:
+                yield _whole(plane) if plane.dtype.kind == "f" else plane
 
     def tiles(self, row: Row, pixels: PixelReader) -> Iterator[Tile]:
         slices, size = contrast.read_slices(self._open(row.image), pixels), self.options.tile_size
         for image, ids in zip(slices, self.ids(row), strict=True):
             yield from cut_tiles(image, ids, size) if size else [(image, ids)]
 
-    def measure_range(self, paths: Sequence[str], channels: int) -> ValueRange:
-        return contrast.measure_range(paths, channels)
+    def measure_range(
+        self, paths: Sequence[str], channels: int, held_out: Sequence[str]
+    ) -> ValueRange:
+        return contrast.measure_range(paths, channels, held_out)
 
     def _open(self, path: str) -> Volume:
         return open_volume(path, format1=self.options.kind == "format1")

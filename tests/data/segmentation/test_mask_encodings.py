@@ -15,6 +15,7 @@ from nlnet.data import open_evaluation, read_catalog
 from nlnet.data.readers import class_tables
 from nlnet.data.source import IGNORED, Shard
 from nlnet.errors import UserError
+from tests.data.helpers import encoded
 from tests.data.segmentation.downloads import config_for, save
 
 BOX = np.zeros((32, 32), np.uint8)
@@ -97,6 +98,8 @@ BLACK_AND_WHITE = {
     "16-bit": [BOX * np.uint16(65535), WHITE_BOX],
     "jpeg": [jpeg(WHITE_BOX), jpeg(WHITE_BOX, 40), WHITE_BOX],
     "white is zero": [white_is_zero(BOX == 1), BOX == 1],
+    "booleans from tifffile": [white_is_zero(BOX == 0)],
+    "white background at index 0": [indexed(BOX, WHITE, BLACK)],
     "adaptive": [indexed(1 - BOX, WHITE, BLACK), indexed(BOX, BLACK, WHITE)],
     "transparent": [indexed(BOX, BLACK, WHITE, transparency=0)],
     "alpha alone": [in_alpha(WHITE_BOX, BLACK, BLACK)],
@@ -213,6 +216,19 @@ def test_every_mask_is_read_before_a_run(tmp_path):
 
 def test_a_gap_in_the_ids_needs_the_count(tmp_path):
     assert offered(write(tmp_path, np.uint8([0, 1, 4])[BOXES]), "num_classes") == ["5"]
+
+
+def test_wide_ids_get_advice_that_merges_no_classes(tmp_path):
+    write(tmp_path, np.uint16([0, 1, 65535])[BOXES])
+    assert offered(tmp_path, "ignore_label") == ["65535"]
+    assert offered(write(tmp_path, np.uint16([0, 300, 400])[BOXES]), "colors") == []
+
+
+def test_ids_must_be_lossless_in_webp(tmp_path):
+    write(tmp_path, encoded(BOXES, "WEBP", lossless=True))
+    np.testing.assert_array_equal(targets(tmp_path), [BOXES])
+    with pytest.raises(UserError, match="lossy WebP"):
+        targets(write(tmp_path, encoded(BOXES, "WEBP")))
 
 
 def test_format_1_reads_what_it_read(tmp_path):

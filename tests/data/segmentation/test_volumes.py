@@ -163,6 +163,14 @@ def test_the_range_comes_from_the_training_volumes(tmp_path):
     write_scans(tmp_path / "train", [by_class(100, 300, 600)])
     write_scans(tmp_path / "val", [by_class(100, 300, 900)])
     assert read(tmp_path)[0].settings["data.value_range"] == (100, 600)
+    write_scans(tmp_path / "val", [by_class(10, 30, 60)])  # So the scale is arbitrary after all.
+    assert read(tmp_path)[0].settings["data.value_range"] == "per_file"
+
+
+def test_a_ct_crop_without_air_shares_the_range_and_any_window_applies(tmp_path):
+    write_scans(tmp_path, [by_class(-1000, 0, 1000), by_class(-100, 0, 40)])
+    assert greys(*read(tmp_path)[1:])[1] == [128]
+    assert greys(*read(tmp_path, value_range=(-1, 4))[1:]) == [[0], [51], [255]]
 
 
 def test_each_modality_keeps_its_contrast(tmp_path):
@@ -235,6 +243,14 @@ def test_tiff_stacks_are_slices_and_give_stacks(tmp_path, axes, kind):
     with tifffile.TiffFile(tmp_path / "out.tif") as written:
         assert written.series[0].axes == axes.replace("C", "")
         np.testing.assert_array_equal(written.asarray().reshape(ids.shape), ids)
+
+
+def test_a_stack_of_booleans_keeps_its_objects(tmp_path):
+    is_object = random_ids(5, (6, 20, 24)) == 0
+    for folder, values in {"images": is_object * np.uint8(99), "masks": is_object}.items():
+        (tmp_path / folder).mkdir()
+        tifffile.imwrite(tmp_path / folder / "a.tif", values)
+    np.testing.assert_array_equal(read(tmp_path, num_classes=2)[2], is_object)
 
 
 def test_a_stack_with_a_flat_mask_is_refused(tmp_path):
