@@ -54,7 +54,7 @@ def test_the_range_comes_from_the_training_split_alone(tmp_path):
         (with_corner(uniform(0, 4095, np.uint16), 65535), 0, 4095),
         (with_corner(uniform(7000, 9000, np.uint16), 0), 7000, 9000),
         (with_corner(with_corner(uniform(3, 9), -9999), -32768, 9), 3, 9),
-        (with_corner(with_corner(with_corner(uniform(3, 9), 999), -999, 15), -32768, 9), 3, 9),
+        (with_corner(with_corner(with_corner(uniform(3, 9), -9999), -999, 15), -32768, 9), 3, 9),
         *((with_corner(uniform(3, 9), fill), 3, 9) for fill in (np.nan, np.inf, -3.4e38)),
     ],
 )

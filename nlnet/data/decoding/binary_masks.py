@@ -58,7 +58,7 @@ def brightness(mask: StoredMask, use_alpha: bool = False) -> np.ndarray | None:
         if not (bands.min() >= 0 and high < 2**16):
             return None
         if high > WHITE:
-            bands = bands // 256
+            bands = np.maximum(bands // 256, bands > 0)  # Small ids must not pass for black.
         elif bands.dtype.kind == "f" and high <= 1:
             bands = np.rint(bands * WHITE) if (bands % 1).any() else bands
         bands = bands.astype(np.uint8)

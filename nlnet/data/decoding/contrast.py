@@ -174,9 +174,8 @@ def _is_hounsfield(sample: np.ndarray) -> bool:
 
 
 def _may_be_hounsfield(sample: np.ndarray) -> bool:
-    """Also true of a crop that has fat and soft tissue, but no air."""
-    values = _finite(sample)
-    return _is_hounsfield(values) or bool(values.min() < -20 and abs(np.median(values)) < 150)
+    """Whether there is fat or air, if little. Raw counts have no such values."""
+    return bool(((sample > -1500) & (sample < -20)).any())
 
 
 def _is_bytes(sample: np.ndarray) -> bool:

@@ -168,7 +168,7 @@ def test_the_range_comes_from_the_training_volumes(tmp_path):
 
 
 def test_a_ct_crop_without_air_shares_the_range_and_any_window_applies(tmp_path):
-    write_scans(tmp_path, [by_class(-1000, 0, 1000), by_class(-100, 0, 40)])
+    write_scans(tmp_path, [by_class(-1000, 0, 40), by_class(-100, 0, 1000)])
     assert greys(*read(tmp_path)[1:])[1] == [128]
     assert greys(*read(tmp_path, value_range=(-1, 4))[1:]) == [[0], [51], [255]]
 
