@@ -128,7 +128,7 @@ def _limits(values: np.ndarray, value_range: ValueRange, name: str) -> ValueRang
     if is_nifti(name) and values.dtype != np.uint8:
         low, high = own_range(sample.reshape(-1, 1))
         ratio = (high - low) / np.ptp(value_range)
-        limit = np.inf if _is_hounsfield(sample) else _MISFIT  # A CT's window may be very narrow.
+        limit = np.inf if _may_be_hounsfield(sample) else _MISFIT  # CT windows may be narrow.
         if value_range == _BYTES:  # This is the range of 8-bit training scans, and no window.
             limit = _SCAN_SPREAD
         if low < high and not 1 / _MISFIT < ratio < limit:

@@ -221,7 +221,8 @@ def test_a_gap_in_the_ids_needs_the_count(tmp_path):
 def test_wide_ids_get_advice_that_merges_no_classes(tmp_path):
     write(tmp_path, np.uint16([0, 1, 65535])[BOXES])
     assert offered(tmp_path, "ignore_label") == ["65535"]
-    assert offered(write(tmp_path, np.uint16([0, 300, 400])[BOXES]), "colors") == []
+    with pytest.raises(UserError, match=r"number the classes from 0.* 0, 300, 400\.$"):
+        targets(write(tmp_path, np.uint16([0, 300, 400])[BOXES]))
 
 
 def test_ids_must_be_lossless_in_webp(tmp_path):
