@@ -63,6 +63,7 @@ def read_image(
     channels: int = 3,
     file: IO[bytes] | None = None,
     value_range: ValueRange = DTYPE,
+    first_page: bool = False,
 ) -> np.ndarray:
     """Decodes an image file to the picture that a viewer shows.
 
@@ -71,6 +72,7 @@ def read_image(
         channels: 1 for grey, 3 for RGB, or the number of bands of a multi-band TIFF.
         file: The same file, if it is already open.
         value_range: What becomes black and white if the file has more than 8 bits.
+        first_page: Whether to read only the first page of a TIFF.
 
     Returns:
         uint8 [height, width, channels], upright, with transparency laid over white.
@@ -81,14 +83,14 @@ def read_image(
     """
     name = os.fspath(path)
     with opened(path, file) as file, naming_errors(name):
-        return _pixels(_decode(file, name), name, channels, value_range)
+        return _pixels(_decode(file, name, first_page), name, channels, value_range)
 
 
-def read_values(path: Location, file: IO[bytes] | None = None) -> Values:
+def read_values(path: Location, file: IO[bytes] | None = None, first_page: bool = False) -> Values:
     """`read_image` without any scaling or change of channels."""
     name = os.fspath(path)
     with opened(path, file) as file, naming_errors(name):
-        image = _decode(file, name)
+        image = _decode(file, name, first_page)
         return image if isinstance(image, Values) else Values(np.atleast_3d(np.asarray(image)))
 
 
@@ -105,7 +107,8 @@ def refuse_stack(name: str, slices: int) -> None:
     if slices > 1:
         raise UserError(
             f"{name} is a stack of {slices:,} pages, not one image. Save each page as a file, or, "
-            "if they are channels, say so: tifffile.imwrite(..., metadata={'axes': 'CYX'})."
+            "if they are channels, say so: tifffile.imwrite(..., metadata={'axes': 'CYX'}). "
+            "To train on first pages alone, add --config.data.legacy_tiff=True."
         )
 
 
@@ -118,14 +121,14 @@ def exif_orientation(image: Image.Image) -> int:
     return int(value) if value is not None and value in _TRANSPOSES else 1
 
 
-def read_header(path: Location, file: IO[bytes] | None = None) -> Header:
+def read_header(path: Location, file: IO[bytes] | None = None, first_page: bool = False) -> Header:
     """Refuses an empty, non-image or oversized file without decoding it.
 
     Pass `file` if the path is already open.
     """
     name = os.fspath(path)
     with opened(path, file) as file, naming_errors(name):
-        image = open_image(file, name)
+        image = open_image(file, name, first_page)
         if isinstance(image, tiff.Tiff):
             slices, height, width, bands = image.shape
             is_8_bit = image.dtype in (np.uint8, bool)
@@ -195,7 +198,7 @@ def naming_errors(name: str) -> Iterator[None]:
         raise UserError(f"Cannot read {name}: {cause}. Replace or remove it.") from error
 
 
-def open_image(file: IO[bytes], name: str) -> Any:
+def open_image(file: IO[bytes], name: str, first_page: bool) -> Any:
     """Parses the header: a Pillow image, or a `Tiff` where Pillow would lose values."""
     file.seek(0)
     start = file.read(other_formats.SIGNATURE_BYTES)
@@ -210,10 +213,10 @@ def open_image(file: IO[bytes], name: str) -> Any:
         is_lossless = False
     else:
         check_size(name, image.height, image.width)
-        is_lossless = image.format != "TIFF" or _pillow_is_lossless(image)
-        if image.format != "TIFF" or (is_lossless and not _may_have_pages(image)):
+        is_lossless = image.format != "TIFF" or _pillow_is_lossless(image, first_page)
+        if image.format != "TIFF" or (is_lossless and (first_page or not _may_have_pages(image))):
             return image
-    described = tiff.Tiff(file)
+    described = tiff.Tiff(file, first_page)
     check_size(name, *described.shape[1:3])
     if math.prod(described.shape[1:]) > _MAX_VALUES:
         raise UserError(
@@ -223,8 +226,8 @@ def open_image(file: IO[bytes], name: str) -> Any:
     return image if is_lossless and described.is_one_page else described
 
 
-def _decode(file: IO[bytes], name: str) -> Image.Image | Values:
-    image = open_image(file, name)
+def _decode(file: IO[bytes], name: str, first_page: bool) -> Image.Image | Values:
+    image = open_image(file, name, first_page)
     if isinstance(image, tiff.Tiff):
         refuse_stack(name, image.shape[0])
         return Values(image.read()[0], image.has_alpha, True, image.no_data)
@@ -320,10 +323,10 @@ def _tags(image: Any) -> Any:
     return image.tag_v2
 
 
-def _pillow_is_lossless(image: Image.Image) -> bool:
+def _pillow_is_lossless(image: Image.Image, first_page: bool) -> bool:
     tags = _tags(image)
     depth = max(tags.get(_TAG.BitsPerSample, (1,)))
-    is_signed = 2 in tags.get(_TAG.SampleFormat, ())
+    is_signed = 2 in tags.get(_TAG.SampleFormat, ()) and not first_page  # as in format 1
     has_all_bands = tags.get(_TAG.SamplesPerPixel, 1) == len(image.getbands())
     return has_all_bands and not is_signed and (depth <= 8 or image.mode == "I;16")
 

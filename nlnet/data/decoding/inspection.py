@@ -34,7 +34,7 @@ class ImageInfo(NamedTuple):
     is_8_bit: bool = True
 
 
-def inspect(path: str, file: IO[bytes] | None = None) -> ImageInfo:
+def inspect(path: str, file: IO[bytes] | None = None, first_page: bool = False) -> ImageInfo:
     """Refuses a file that is empty, cut off, too large, a stack or no image.
 
     Pass `file` if the path is already open. It is left open, at any position.
@@ -43,11 +43,11 @@ def inspect(path: str, file: IO[bytes] | None = None) -> ImageInfo:
         if size := _ordinary_jpeg_size(file):
             check_size(path, *size)
             return ImageInfo(True, *size)
-        header = read_header(path, file)
+        header = read_header(path, file, first_page)
         refuse_stack(path, header.slices)
         size = header.height, header.width
         if not _looks_complete(file, header.format):
-            size = read_image(path, header.bands, file, (0, 1)).shape[:2]
+            size = read_image(path, header.bands, file, (0, 1), first_page).shape[:2]
     return ImageInfo(False, *size, header.bands, header.has_alpha, header.is_8_bit)
 
 

@@ -65,11 +65,13 @@ class StoredMask:
         return counts
 
 
-def read_mask(path: images.Location, file: IO[bytes] | None = None) -> StoredMask:
+def read_mask(
+    path: images.Location, file: IO[bytes] | None = None, first_page: bool = False
+) -> StoredMask:
     """Decodes a mask file without changing its values. A palette's indices are the values."""
     name = os.fspath(path)
     with images.opened(path, file) as file, images.naming_errors(name):
-        image = images.open_image(file, name)
+        image = images.open_image(file, name, first_page)
         if not isinstance(image, Image.Image):
             images.refuse_stack(name, image.shape[0])
             return StoredMask.of(image.read()[0])

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
@@ -28,6 +29,8 @@ class PixelReader:
     Args:
         channels: The network's.
         value_range: The run's `data.value_range`.
+        first_page: Whether to read only the first page of a TIFF.
+        trusts_alpha: Whether a band that a TIFF marks as alpha is transparency, whatever it holds.
 
     Example:
         >>> PixelReader(13, (0, 10_000)).read("sentinel.tif").shape
@@ -36,6 +39,8 @@ class PixelReader:
 
     channels: int = 3
     value_range: ValueRange = DTYPE
+    first_page: bool = False
+    trusts_alpha: bool = False
 
     @classmethod
     def measure(
@@ -44,20 +49,25 @@ class PixelReader:
         channels: int,
         value_range: ValueRange | None,
         inspect: Inspect = inspect,
+        legacy_tiff: bool = False,
     ) -> "PixelReader":
         """Keeps a given range, and else measures it. 8-bit data gets "dtype"."""
         if value_range is None:
             deep = {p: info for p, info in _infos(training_paths, inspect) if not info.is_8_bit}
             samples = {}
-            for path, values in _decode_some(deep):
+            for path, values in _decode_some(deep, legacy_tiff):
                 if (sample := values.sample(channels)).shape[-1] in (1, channels):
                     samples[path] = sample
             value_range = ranges.choose(samples)
-        return cls(channels, value_range)
+        return cls(channels, value_range, first_page=legacy_tiff, trusts_alpha=legacy_tiff)
 
     def read(self, path: Location, file: IO[bytes] | None = None) -> np.ndarray:
         """uint8 [height, width, channels]. Pass `file` if the path is already open."""
-        return images.read_image(path, self.channels, file, self.value_range)
+        with images.opened(path, file) as file:
+            if self.trusts_alpha and images.read_header(path, file, self.first_page).has_alpha:
+                values = images.read_values(path, file, self.first_page)._replace(may_be_data=False)
+                return values.pixels(os.fspath(path), self.channels, self.value_range)
+            return images.read_image(path, self.channels, file, self.value_range, self.first_page)
 
     def check(self, path: str, info: ImageInfo) -> None:
         """From its header alone, refuses a file that `read` would refuse for its bands."""
@@ -72,12 +82,14 @@ class PixelReader:
                 yield str(error)
 
 
-def count_channels(paths: Sequence[str], inspect: Inspect = inspect) -> int:
+def count_channels(
+    paths: Sequence[str], inspect: Inspect = inspect, first_page: bool = False
+) -> int:
     """3 for pictures, grey or not, and else the number of bands. Refuses a mix of numbers."""
     infos = dict(_infos(paths, inspect))
     # Infrared is often marked as alpha, so only the values show what that band is.
     marked = {path: info for path, info in infos.items() if info.has_alpha}
-    is_data = not all(values.is_transparent for _, values in _decode_some(marked))
+    is_data = not all(values.is_transparent for _, values in _decode_some(marked, first_page))
     files = collections.defaultdict(list)
     for path, info in infos.items():
         files[3 if info.has_alpha and not is_data else info.bands].append(path)
@@ -106,11 +118,11 @@ def _infos(paths: Iterable[str], inspect: Inspect) -> Iterator[tuple[str, ImageI
     return ((path, info) for path, info in pairs if info)
 
 
-def _decode_some(infos: dict[str, ImageInfo]) -> Iterator[tuple[str, Values]]:
+def _decode_some(infos: dict[str, ImageInfo], first_page: bool) -> Iterator[tuple[str, Values]]:
     """Decodes all the files, or as many as the bounds allow, spread evenly over their names."""
     paths = sorted(infos)
     total = sum(info.height * info.width * info.bands for info in infos.values())
     count = max(_MAX_VALUES * len(paths) // (total or 1), _MIN_FILES)
     for index in ranges.spread(len(paths), min(count, ranges.MAX_IMAGES)):
         with contextlib.suppress(UserError):
-            yield paths[index], images.read_values(paths[index])
+            yield paths[index], images.read_values(paths[index], first_page=first_page)

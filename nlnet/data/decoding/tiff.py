@@ -24,16 +24,21 @@ logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in reco
 class Tiff:
     """The main image of a TIFF file, which is not decoded until `read`.
 
+    Args:
+        file: The open file.
+        first_page: Whether to take only the first page, as it is stored.
+
     Attributes:
         shape: (slices, height, width, channels). Only a stack has more than one slice: pages of
             depth, of time or of no stated meaning. Overviews and thumbnails do not count.
         page: tifffile's first page of that image.
     """
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], first_page: bool = False) -> None:
         file.seek(0)
         tiff = import_extra("tifffile", "geo").TiffFile(file, _multifile=False)
-        images = [each for each in tiff.series if not each.keyframe.is_mask]
+        series = [tiff.pages.first] if first_page else tiff.series
+        images = [each for each in series if not each.keyframe.is_mask]
         largest = max((each.keyframe for each in images), key=lambda page: page.size)
         self._series = [each for each in images if not _is_preview(each.keyframe, largest)]
         first = self._series[0]
@@ -41,7 +46,7 @@ class Tiff:
         # This is how tifffile stores a [height, width, bands] array unless it is told more.
         if axes == "QYX" and first.shape[2] < min(*first.shape[:2], _MAX_UNNAMED_CHANNELS + 1):
             axes = "YXC"
-        orientation = self.page.tags.valueof(_ORIENTATION, 1)
+        orientation = 1 if first_page else self.page.tags.valueof(_ORIENTATION, 1)
         self._flips: Any = {2: 2, 3: (1, 2), 4: 1, 6: 2, 7: (1, 2), 8: 1}.get(orientation, ())
         plane = {"Y": 2, "X": 1} if orientation in (5, 6, 7, 8) else {"Y": 1, "X": 2}
         ranks = [plane.get(axis, 3 * (axis in _CHANNEL_AXES)) for axis in axes]

@@ -89,11 +89,11 @@ def is_nifti(path: Location) -> bool:
     return os.fspath(path).lower().endswith(NIFTI_SUFFIXES)
 
 
-def is_volume(path: Location) -> bool:
+def is_volume(path: Location, first_page: bool = False) -> bool:
     """Whether this is a NIfTI file, or a TIFF with more than one slice."""
     if os.fspath(path).lower().endswith(_TIFF_SUFFIXES):
         with contextlib.suppress(UserError):  # Reading it as a picture says what is wrong.
-            return read_header(path).slices > 1
+            return read_header(path, first_page=first_page).slices > 1
     return is_nifti(path)
 
 

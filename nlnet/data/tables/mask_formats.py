@@ -29,6 +29,7 @@ class MaskFormat(abc.ABC):
 
     options: MaskOptions
     encoding: MaskEncoding | None = None  # None until the table has worked it out
+    first_page: bool = False  # of each TIFF
     has_final_ids: ClassVar[bool] = False  # `ids` draws them, so there is nothing to work out.
 
     @property
@@ -67,11 +68,11 @@ class ImageFormat(MaskFormat):
         return "tile" if self.options.tile_size else ""
 
     def inspect(self, path: str, file: IO[bytes]) -> ImageInfo:
-        return inspect(path, file)
+        return inspect(path, file, self.first_page)
 
     def check_mask(self, row: Row, header: ImageInfo) -> None:
         """Refuses a mask that does not fit the image with this header."""
-        mask = read_header(row.target)
+        mask = read_header(row.target, first_page=self.first_page)
         _require_same_size(row, (header.width, header.height), (mask.width, mask.height))
 
     def count_tiles(self, row: Row, header: ImageInfo) -> int:
@@ -86,10 +87,13 @@ class ImageFormat(MaskFormat):
         return count
 
     def stored(self, row: Row) -> Iterator[StoredMask | np.ndarray]:
-        mask = read_mask(row.target)
+        mask = read_mask(row.target, first_page=self.first_page)
         # Format 1 looked up the colours of a palette with its transparency laid over white.
         on_white = self.options.kind == "format1" and self.options.colors
-        yield read_image(row.target) if on_white and mask.values.ndim == 2 else mask
+        if on_white and mask.values.ndim == 2:
+            yield read_image(row.target, first_page=self.first_page)
+        else:
+            yield mask
 
     def tiles(self, row: Row, pixels: PixelReader) -> Iterator[Tile]:
         image = pixels.read(row.image)

@@ -63,9 +63,10 @@ class VolumeFormat(MaskFormat):
         return self._open(row.image).open_mask(row.target)
 
 
-def has_volumes(rows: Sequence[Row]) -> bool:
+def has_volumes(rows: Sequence[Row], first_page: bool = False) -> bool:
     """Whether a sample of the rows has a NIfTI file or a TIFF stack as its image."""
-    return any(is_volume(row.image) for row in rows[:: len(rows) // _SAMPLE_FILES + 1])
+    sample = rows[:: len(rows) // _SAMPLE_FILES + 1]
+    return any(is_volume(row.image, first_page) for row in sample)
 
 
 def count_channels(paths: Sequence[str], inspect: Callable[[str], int]) -> int:

@@ -59,7 +59,7 @@ class Answers(abc.ABC):
 
     def check_file(self, path: str, pixels: PixelReader, decode: bool = False) -> None:
         """Raises a UserError for a bad input file. Only `decode` finds damage in its middle."""
-        pixels.check(path, inspect(path))
+        pixels.check(path, inspect(path, first_page=pixels.first_page))
         if decode:
             pixels.read(path)
 

@@ -63,14 +63,14 @@ class MaskAnswers(Answers):
             parts = list(self._segment(network, _untagged, slices, tta, collect))
             return {key: volume.as_stored(np.stack([p.pop(key) for p in parts])) for key in layout}
 
-        paths = [_volume_path(image) for _, image in items]
+        paths = [_volume_path(image, network.pixels) for _, image in items]
         images = [item for item, path in zip(items, paths, strict=True) if not path]
         labelled = iter(list(self._segment(network, load, images, tta, collect)))
         results = [label_volume(path) if path else next(labelled) for path in paths]
         return {key: [arrays[key] for arrays in results] for key in layout}
 
     def check_file(self, path: str, pixels: PixelReader, decode: bool = False) -> None:
-        if is_volume(path):
+        if is_volume(path, pixels.first_page):
             self._read_volume(path, pixels)  # Only reading a volume shows that it is whole.
         else:
             super().check_file(path, pixels, decode)
@@ -93,7 +93,7 @@ class MaskAnswers(Answers):
             )
         stems = distinct_stems([file.name for file in inputs.files])
         outputs = {f: MaskFiles(folder, stem) for f, stem in zip(inputs.files, stems, strict=True)}
-        volumes = {file for file in inputs.files if is_volume(file.path)}
+        volumes = {file for file in inputs.files if is_volume(file.path, network.pixels.first_page)}
         images = [file for file in inputs.files if file not in volumes]
 
         def load(file: InputFile) -> tuple[tuple[InputFile, np.ndarray], np.ndarray] | None:
@@ -172,10 +172,10 @@ class MaskAnswers(Answers):
         return read_ahead(upsample, network.run(load_with_size, items, tta), THREADS, THREADS)
 
 
-def _volume_path(image: Any) -> str:
+def _volume_path(image: Any, pixels: PixelReader) -> str:
     """The path, if an input of `Predictor.predict` names a volume, and else ""."""
     path = os.path.expanduser(image) if isinstance(image, str | os.PathLike) else ""
-    return path if is_volume(path) else ""
+    return path if is_volume(path, pixels.first_page) else ""
 
 
 def _untagged(image: np.ndarray) -> tuple[None, np.ndarray]:
