@@ -15,10 +15,10 @@ from nlnet.checking.report import class_warnings, printable, report_lines
 from nlnet.checking.stats import ExampleStats, SplitStats, find_duplicates, measure, read_all
 from nlnet.config import Config, override
 from nlnet.data.decoding.inspection import complaints, inspect_all
-from nlnet.data.factory import uses_tfds
 from nlnet.data.loaders import create_loaders
 from nlnet.data.source import Examples
 from nlnet.data.tables.base import Faults
+from nlnet.data.tfds_location import uses_tfds
 from nlnet.errors import UserError
 from nlnet.runs.storage import is_remote
 from nlnet.support.progress import progress_bar

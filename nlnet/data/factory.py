@@ -10,38 +10,21 @@ from typing import Any
 import numpy as np
 
 from nlnet.config import Config, image_size, task_info
-from nlnet.data import resuming, splitting, tfds_manifest
+from nlnet.data import resuming, splitting, tfds_location, tfds_manifest
 from nlnet.data.loaders import create_loaders
 from nlnet.data.manifest import Manifest
-from nlnet.data.readers import (
-    carla,
-    covid_ct,
-    detection,
-    folders,
-    generated,
-    inria,
-    landcoverai,
-    listing,
-    mask_folders,
-    voc,
-)
+from nlnet.data.readers import generated, sources
 from nlnet.data.source import Catalog, Source, Split
-from nlnet.data.tables.base import Faults, Layout, Reader, ReadOptions, Table
+from nlnet.data.tables.base import Faults, Layout, ReadOptions, Table
 from nlnet.data.tables.mask_options import MaskOptions
+from nlnet.data.tfds_location import uses_tfds
+from nlnet.data.unused import find_unused
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path
 from nlnet.support.extras import is_installed
 
 logger = logging.getLogger(__name__)
 
-_NAMED_READERS = {
-    "voc": voc.READER,
-    "carla": carla.READER,
-    "inria": inria.READER,
-    "landcoverai": landcoverai.READER,
-    "covid_ct": covid_ct.READER,
-}
-_TFDS_CLASSES = {"cifar10": 10, "imagenet2012": 1000}
 _OTHER_DATA = (
     "Set data.path to all of the run's data. To score other data use `eval --data`, and to train "
     "on it start a new run."
@@ -82,7 +65,8 @@ def open_source(
         return Source(catalog.class_names, catalog.channels, loaders)
 
     faults = Faults(resuming=bool(names))
-    table = _read_table(config, _options(config, class_names=names, faults=faults))
+    options = _options(config, class_names=names, faults=faults, manifest=manifest)
+    table = _read_table(config, options)
     assignment = _assign(table, config, faults, manifest, channels, training)
     rows = {split: each for split, each in assignment.rows.items() if training or split != "train"}
     examples = table.examples(rows, assignment.labels, assignment.channels)
@@ -97,7 +81,7 @@ def open_source(
         _one_line(assignment.changes + faults.describe_skipped()),
         assignment.make_manifest,
         table.settings,
-        _unused(config.data.path, table, assignment, faults) if training else {},
+        find_unused(options.root, table, assignment.rows, faults) if training else {},
     )
 
 
@@ -107,41 +91,15 @@ def open_evaluation(
     """All of a folder or file, in the run's layout or a plain one, with the run's class ids."""
     path = os.fspath(path)
     options = _options(config, root=path, class_names=tuple(class_names), unsplit=True)
-    table, faults = _read_other_data(config, options)
+    table, faults = sources.read_other_data(config.data.source, options)
     rows = {"val": np.arange(len(table.rows))} if table.rows else {}
     examples = table.examples(rows, table.labels(), channels)
     faults.raise_any()
     if not examples:
         raise UserError(f"There are no labelled images in {path}.")
-    if unused := _unused(path, table, None, faults):
+    if unused := find_unused(path, table, rows, faults):
         logger.warning("%s", Catalog((), channels, examples, unused=unused).summary)
     return create_loaders(examples, config, channels)["val"]
-
-
-def _read_other_data(config: Config, options: ReadOptions) -> tuple[Table, Faults]:
-    """Tries the run's own layout first, and then any that needs no setting."""
-    path, own = options.root, options.layout
-    plain = dataclasses.replace(own, layout=None, images="", masks="", labels="")
-    _check_path(config, path)
-    attempts = [(Reader(detection.read), plain)]
-    if listing.is_folder(path):
-        named = _NAMED_READERS.get(config.data.source)
-        if named and not mask_folders.has_image_folder(path):
-            attempts.insert(0, (named, plain))
-        elif own.images or own.masks or own.layout not in (None, "folders") or own.labels:
-            attempts.insert(0, (Reader(detection.read), own))
-    errors = []
-    for reader, layout in attempts:
-        faults = Faults()
-        try:
-            table = reader.read(path, dataclasses.replace(options, layout=layout, faults=faults))
-            faults.raise_any()
-            return table, faults
-        except UserError as error:
-            errors.append(str(error))
-    if len(errors) > 1:
-        errors = [f"In the run's layout: {errors[0]}", f"In any other: {errors[1]}"]
-    raise UserError("\n".join(errors))
 
 
 def read_catalog(config: Config, faults: Faults | None = None) -> Catalog:
@@ -170,7 +128,7 @@ def read_catalog(config: Config, faults: Faults | None = None) -> Catalog:
     examples = table.examples(assignment.rows, assignment.labels, assignment.channels)
     if not faults:
         options.faults.raise_any()
-    unused = _unused(data.path, table, assignment, options.faults)
+    unused = find_unused(data.path, table, assignment.rows, options.faults)
     return Catalog(table.class_names, assignment.channels, examples, table.settings, unused)
 
 
@@ -181,37 +139,19 @@ def describe(config: Config) -> tuple[int | None, int]:
     the reader knows the classes.
     """
     data, options = config.data, _options(config)
-    if data.source in generated.GENERATED or (uses_tfds(config) and _is_prepared(config)):
+    if data.source in generated.GENERATED or (
+        uses_tfds(config) and tfds_location.is_prepared(config)
+    ):
         source = open_source(config)
         return len(source.class_names), source.channels
-    reader = _NAMED_READERS.get(data.source, folders.READER)
+    reader = sources.reader(data.source)
     count = len(options.masks.class_names(reader.class_names)) if options.masks else 0
     if uses_tfds(config):
-        return count or _TFDS_CLASSES.get(_tfds_folder_name(config)), 3
+        return count or tfds_location.known_class_count(config), 3
     if not data.path or (count and not as_path(data.path).exists()):
         return count or None, reader.channels
     table = _read_table(config, options)
     return len(table.class_names) or None, _assign(table, config, options.faults).channels
-
-
-def uses_tfds(config: Config) -> bool:
-    data = config.data
-    if data.source != "auto" or not data.tfds_name:
-        return data.source == "tfds"
-    if not data.path:
-        return True
-    path = as_path(data.path)
-    return (path / "downloads").is_dir() or (path / _tfds_folder_name(config)).is_dir()
-
-
-def _tfds_folder_name(config: Config) -> str:
-    return config.data.tfds_name.split(":")[0].split("/")[0]
-
-
-def _is_prepared(config: Config) -> bool:
-    root = config.data.path or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
-    folder = as_path(root) / _tfds_folder_name(config)
-    return folder.is_dir() and any("dataset_info.json" in files for _, _, files in folder.walk())
 
 
 def _open_tfds(config: Config, manifest: Manifest | None, class_names: tuple[str, ...]) -> Source:
@@ -234,70 +174,17 @@ def _open_tfds(config: Config, manifest: Manifest | None, class_names: tuple[str
 def _options(config: Config, **others: Any) -> ReadOptions:
     names = (field.name for field in dataclasses.fields(Layout))
     given = {name: value for name in names if (value := config.data.get(name)) is not None}
-    return ReadOptions(
-        _mask_options(config), layout=Layout(**given), value_range=config.data.value_range, **others
+    masks = MaskOptions.from_config(config) if task_info(config).target == "mask" else None
+    options = ReadOptions(
+        masks, root=config.data.path, layout=Layout(**given), value_range=config.data.value_range
     )
-
-
-def _mask_options(config: Config) -> MaskOptions | None:
-    return MaskOptions.from_config(config) if task_info(config).target == "mask" else None
+    return dataclasses.replace(options, **others)
 
 
 def _read_table(config: Config, options: ReadOptions) -> Table:
-    data = config.data
-    if not data.path:
+    if not options.root:
         raise UserError("Say where the data is, with --config.data.path=FOLDER.")
-    options = dataclasses.replace(options, root=data.path)
-    if not (reader := _NAMED_READERS.get(data.source)):
-        _check_path(config, data.path)
-        return detection.read(data.path, options)
-    if reader.tile_size not in (None, data.get("tile_size")):
-        raise UserError(f"The source {data.source} needs data.tile_size={reader.tile_size}.")
-    if options.layout.images or options.layout.masks or options.layout.labels:
-        raise UserError(
-            f"The source {data.source} has its own layout. To use data.images, data.masks or "
-            "data.labels, add --config.data.source=auto."
-        )
-    return reader.read(data.path, options)
-
-
-def _check_path(config: Config, path: str) -> None:
-    if not as_path(path).exists():
-        raise UserError(f"There is no folder or file {path}. Check the path.")
-    if path.lower().endswith(".npz") and config.data.get("tile_size"):
-        raise UserError("data.tile_size does not apply to arrays. Use folders.")
-
-
-def _unused(
-    root: str, table: Table, assignment: splitting.Assignment | None, faults: Faults
-) -> dict[str, str]:
-    """Every image under `root` that is in no split, with the reason."""
-    try:
-        names = listing.list_names(root)
-    except UserError:  # It is a file, or has a folder that is unreadable and that nothing needs.
-        return faults.unused
-    named = set(map(os.path.normpath, table.files()))
-    paths = ((name, os.path.join(root, name)) for name in names)
-    unused = {
-        path: faults.unused.get(path) or _reason(name)
-        for name, path in paths
-        if os.path.normpath(path) not in named
-    }
-    if assignment:
-        left_out = np.ones(len(table.rows), bool)
-        for rows in assignment.rows.values():
-            left_out[rows] = False
-        images = (table.rows[row].image for row in np.flatnonzero(left_out))
-        unused |= dict.fromkeys(images, "left out by the run")
-    return unused
-
-
-def _reason(name: str) -> str:
-    return (
-        "test images without labels"
-        if listing.split_of_path(name) == "test"
-        else "outside the layout"
-    )
+    return sources.read(config.data.source, options)
 
 
 def _refuse_folder_settings(config: Config, source: str) -> None:

@@ -99,7 +99,7 @@ class Source:
 
     @property
     def summary(self) -> str:
-        """One line: the examples in each split, and the images that are left unused."""
+        """As in `Catalog`."""
         return _summary(self.splits, self.unused)
 
     @functools.cached_property

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Sequence
 
 from nlnet.config import Config
-from nlnet.data.factory import uses_tfds
 from nlnet.data.readers.generated import GENERATED
+from nlnet.data.tfds_location import uses_tfds
 from nlnet.errors import Interrupted, UserError
 from nlnet.runs import Run, RunMetadata, storage
 from nlnet.runs.run import CONFIG

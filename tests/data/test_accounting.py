@@ -125,8 +125,11 @@ def test_class_layouts_that_need_no_setting(files, expected, tmp_path):
         ),
         (
             classes_in("colour", "grey"),
-            [("colour grey", [12, 0, 0, 0]), ("cat dog", [12, 0, 0, 0])],
+            [("colour grey", [12, 0, 0, 0]), ("cat dog", [12, 0, 0, 0]), ("cat dog", [6, 0, 0, 6])],
         ),
+        ([*classes_in("ann", "bob"), "cy/cat/#.png"], [("cat dog", [15, 0, 0, 0])]),
+        ([*classes_in("data/train", "data/val"), "docs/#.png"], [("cat dog", [6, 6, 0, 3])]),
+        (["train/#.png", "test1/#.png"], [("test1 train", [6, 0, 0, 0])]),
     ],
 )
 def test_class_layouts_with_several_readings(files, readings, tmp_path):
@@ -187,6 +190,8 @@ def test_mask_layouts_that_need_no_setting(files, expected, tmp_path):
             [[3, 0, 0, 3], [3, 0, 0, 3]],
         ),
         (["images/n#.png", "masks/n#.png", "gt/n#.png"], [[3, 0, 0, 3], [3, 0, 0, 3]]),
+        (pairs("@/n#.png", "@gt/n#.png", "train", "val"), [[3, 3, 0, 0]]),
+        (["part1/x-n#.png", "part2/x-n#0.png", "gt/y-n#.png", "gt/y-n#0.png"], [[6, 0, 0, 0]]),
         (pairs("images/n#.jpg", "notes/trimaps/n#.png"), [[3, 0, 0, 0]]),
         (pairs("case_n#/scan.png", "case_n#/label.png"), [[3, 0, 0, 0]]),
         (pairs("it's [1]/n#_sat.png", "it's [1]/n#_mask.png"), [[3, 0, 0, 0]]),
@@ -203,6 +208,13 @@ def test_mask_layouts_whose_refusal_names_the_patterns(files, readings, tmp_path
     assert [outline(catalog) for catalog in found][: len(readings)] == readings
     for catalog in found:
         assert_paired(catalog)
+
+
+def test_the_field_of_view_is_not_the_first_choice(tmp_path):
+    make(tmp_path, "images/n#.png", "manual/n#.png")
+    for n in (1, 2, 3):
+        write(tmp_path / f"mask/n{n}.png", 255 * np.uint8(np.arange(8) < 7)[:, None].repeat(8, 1))
+    assert_paired(pasted("segment", tmp_path)[0])
 
 
 def test_masks_whose_names_say_nothing_get_no_patterns(tmp_path):

@@ -9,8 +9,8 @@ from typing import Any
 
 from nlnet.data.decoding.images import open_file
 from nlnet.data.readers import listing, patterns
-from nlnet.data.readers.references import MissingImageError
-from nlnet.data.tables.base import Faults
+from nlnet.data.readers.references import ImageIndex, MissingImageError
+from nlnet.data.tables.base import Faults, ReadOptions
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
 
@@ -18,17 +18,35 @@ MAX_BYTES = 1 << 30
 _PEEK_BYTES = 1 << 16
 
 
-def named(root: str, labels: str, suffixes: tuple[str, ...]) -> list[str]:
-    """The file that data.labels names, or those with these suffixes that its pattern matches."""
+def select(
+    index: ImageIndex,
+    options: ReadOptions,
+    suffixes: tuple[str, ...],
+    find: Callable[[], list[str]],
+) -> list[str]:
+    """The files that data.labels names, or else those that `find` recognises by their content."""
+    root, labels = index.root, options.layout.labels
+    if not labels:
+        return find()
     path = labels if is_remote(labels) else os.path.join(root, os.path.expanduser(labels))
     if as_path(path).is_file():
         return [path]
-    files, start = listing.list_files(root, suffixes, deep=True), len(os.path.join(root, ""))
-    names = [file[start:] for file in files]
-    if found := patterns.Pattern(patterns.relative(root, labels), names).matches:
-        return [os.path.join(root, name) for name in found]
-    hint = f" It has {', '.join(names[:5])}." if names else ""
-    raise UserError(f"data.labels is {labels!r}, but {root} has no such file.{hint}")
+    names = [index.relative(file) for file in listing.list_files(root, suffixes, deep=True)]
+    matches = patterns.Pattern(patterns.relative(root, labels), names).matches
+    files = [os.path.join(root, name) for name in matches]
+    if options.resuming and len(files) <= labels.count(","):  # One of {a,b} has been renamed.
+        taken = set(map(index.split_of_labels, files))
+        files += [file for file in find() if index.split_of_labels(file) not in taken]
+    if not files:
+        hint = f" It has {', '.join(names[:5])}." if names else ""
+        raise UserError(f"data.labels is {labels!r}, but {root} has no such file.{hint}")
+    return files
+
+
+def as_setting(files: list[str], index: ImageIndex, options: ReadOptions) -> dict[str, str]:
+    """What a run stores of files that were found, so that others added later are not read."""
+    pattern = patterns.any_of(map(index.relative, files))
+    return {} if options.layout.labels else {"data.labels": pattern}
 
 
 def by_folder(root: str, suffixes: tuple[str, ...]) -> list[list[str]]:
@@ -53,6 +71,11 @@ def read_text(path: str, max_bytes: int = MAX_BYTES) -> str:
     content = _read_bytes(path, max_bytes)
     with _decoding(path):
         return content.decode(json.detect_encoding(content))
+
+
+def read_lines(path: str) -> list[str]:
+    """The distinct, non-blank lines of a text file, stripped."""
+    return list(dict.fromkeys(filter(None, map(str.strip, read_text(path).splitlines()))))
 
 
 def read_json(path: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:

@@ -1,5 +1,6 @@
 """Works out which folders of a download are splits and which are classes."""
 
+import collections
 import os
 import re
 from collections.abc import Collection
@@ -10,7 +11,7 @@ from nlnet.data.readers import listing
 from nlnet.data.readers.patterns import any_of, escape
 from nlnet.data.readers.tree import Folder
 
-ADVICE = "Put each class's images in a folder of its own"
+ADVICE = "Put each class's images in a folder of its own, or give a CSV file as data.labels"
 _MAX_NAMED = 4
 
 
@@ -32,8 +33,14 @@ def guess(top: Folder, root: str, known: Collection[str] = ()) -> Guess:
         for name in deep
     )
     # train_images and test_images are splits, while train_station and test_tube are classes.
-    rests = {tuple(w for w in listing.words(name) if not listing.split_of(w)) for name in splits}
-    are_most = "train" in splits.values() and 2 * len(splits) > len(top.folders) and len(rests) == 1
+    rests = {
+        tuple(w for w in listing.words(name) if w.isalpha() and not listing.split_of(w))
+        for name in splits
+    }
+    are_alike = len(rests) == 1 or (
+        len(splits) == len(top.folders) and any(map(listing.plain_split, splits))
+    )
+    are_most = "train" in splits.values() and 2 * len(splits) > len(top.folders) and are_alike
     if set(top.folders) <= set(known) or not (has_classes or are_most):
         return _guess_classes([top], root)
     return _guess_splits(top, splits, root, known)
@@ -57,8 +64,7 @@ def _guess_splits(top: Folder, splits: dict[str, str], root: str, known: Collect
     inner = {name: _unwrap(folder, names) for name, folder in top.folders.items()}
     if not inner[main].folders:
         stray = os.path.join(root, inner[main].files[0])
-        problem = f"{stray} is in no class folder. {ADVICE}, or give a CSV file as data.labels."
-        return Guess(as_classes, problem)
+        return Guess(as_classes, f"{stray} is in no class folder. {ADVICE}.")
 
     has_class = {name for name in inner if names & set(map(normalize_name, inner[name].folders))}
     labelled = {
@@ -104,8 +110,7 @@ def _guess_classes(folders: list[Folder], root: str) -> Guess:
     for folder in folders:
         if folder.files:
             stray = os.path.join(root, folder.files[0])
-            problem = f"{stray} is in no class folder. {ADVICE}, or give a CSV file as data.labels."
-            return Guess(plain, problem)
+            return Guess(plain, f"{stray} is in no class folder. {ADVICE}.")
     if not classes:
         return Guess({}, f"There are no training images in {where}. {ADVICE}.")
     for name, folder in classes.items():
@@ -113,7 +118,18 @@ def _guess_classes(folders: list[Folder], root: str) -> Guess:
             others = any_of(other for other in classes if other != name)
             without = {f"{start}{others}/**": f"To leave out {name}"}
             return Guess(without | plain, f"{where}{name} holds the class folders once more.")
-    shared = sorted(set.intersection(*(set(folder.folders) for folder in classes.values())))
+    counts = collections.Counter(name for folder in classes.values() for name in folder.folders)
+    shared = sorted(name for name, count in counts.items() if count == len(classes))
+    if counts and 2 * min(counts.values()) > len(classes):  # A few patients lack one class.
+        shared = sorted(counts)
+    if len(folders) == 1 and (sets := [f.path for f in classes.values() if _holds_splits(f)]):
+        whole = {path[:-1]: f"To read only {path[:-1]}" for path in sets[:_MAX_NAMED]}
+        if len(sets) == len(classes) > 1:
+            whole |= {
+                f"{start}*/*/*/**": "To join them all",
+                f"{start}*/*/**": f"To take {_listed(classes)} as classes that hold splits",
+            }
+        return Guess(whole | plain, f"{os.path.join(root, sets[0])} holds splits of its own.")
     has_files = any(folder.files for folder in classes.values())
     are_batches = _are_numbered(shared) and not _are_numbered(classes)
     is_doubtful = (len(folders) == 1 and not are_batches) or any(map(listing.names_masks, shared))
@@ -122,8 +138,18 @@ def _guess_classes(folders: list[Folder], root: str) -> Guess:
         readings = plain | {f"{start}*/*/**": f"To take {_listed(shared)} as the {role}"}
         if len(shared) <= _MAX_NAMED:
             readings |= {f"{start}*/{escape(name)}/**": f"To read only {name}" for name in shared}
+        if len(classes) <= _MAX_NAMED and role == "classes":
+            names = (name for name, folder in classes.items() if len(folder.folders) > 1)
+            readings |= {f"{start}{escape(name)}/*/**": f"To read only {name}" for name in names}
         return Guess(readings, f"Each folder in {where} holds {_listed(shared)}.")
     return Guess(plain)
+
+
+def _holds_splits(folder: Folder) -> bool:
+    """Whether it is a data set of its own, with class folders in several split folders."""
+    inner = _unwrap(folder, (), keep_splits=True).folders.items()
+    splits = {listing.plain_split(name): at for name, at in inner if listing.plain_split(name)}
+    return len(splits) > 1 and "train" in splits and bool(_class_names(splits["train"]))
 
 
 def _are_numbered(names: Collection[str]) -> bool:

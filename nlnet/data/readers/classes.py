@@ -8,11 +8,12 @@ from nlnet.data.tables.base import UNKNOWN_CLASS
 from nlnet.errors import UserError
 
 
-def check_count(count: int, where: str) -> None:
-    if not 2 <= count <= MAX_CLASSES:
-        raise UserError(
-            f"A data set can have 2 to {MAX_CLASSES:,} classes, and {where} has {count:,}."
-        )
+def check_count(count: int, where: str, advice: str = "") -> None:
+    problem = f"A data set can have 2 to {MAX_CLASSES:,} classes, and {where} has {count:,}."
+    if count < 2:
+        raise UserError(f"{problem} {advice}".strip())
+    if count > MAX_CLASSES:
+        raise UserError(problem)
 
 
 def ids_by_name(

@@ -24,6 +24,7 @@ from nlnet.errors import UserError
 _LOG = logging.getLogger(__name__)
 _LIST_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 _ENTRY_KEY = re.compile(r'"(categories|category_id)"\s*:|"images"\s*:[^\]]{0,999}"file_name"')
+_IMAGE_KEY = re.compile(r'"(images|annotations|image_id|file_name)"')  # not just a class table
 _MAX_FILES_IN_FOLDER = 100  # More than this are files for single images, in another format.
 _NO_POLYGON = shapes.Polygons(())  # what is left of outlines with one or two points
 
@@ -33,12 +34,12 @@ def accepts(path: str) -> bool:
 
 
 def read(path: str, options: ReadOptions) -> Table:
-    labels = options.layout.labels
-    files = annotation_files.named(path, labels, (".json",)) if labels else _find(path)
+    index = references.ImageIndex(path, options)
+    files = annotation_files.select(index, options, (".json",), lambda: _find(path))
     if not files:
         raise UserError(f"There is no COCO file in {path}. Name it with data.labels.")
-    drawings = Drawings(references.ImageIndex(path, options), options)
-    splits = references.splits_of_files(files, drawings.index)
+    drawings = Drawings(index, options)
+    splits = references.splits_of_files(files, index)
     crowds: list[tuple[Drawing, Shape]] = []
     for file in sorted(files, key=lambda file: splits[file] != "train"):
         _read_file(file, splits[file], drawings, crowds)
@@ -48,7 +49,9 @@ def read(path: str, options: ReadOptions) -> Table:
         _LOG.warning("Every annotation in %s is marked as a crowd, so all count as objects.", path)
     for drawing, shape in crowds:
         (drawing.shapes if are_objects else drawing.unknown).append(shape)
-    return drawings.table()
+    table = drawings.table()
+    table.settings |= annotation_files.as_setting(files, index, options)
+    return table
 
 
 def _find(path: str) -> list[str]:
@@ -63,7 +66,8 @@ def _find(path: str) -> list[str]:
 
 
 def _is_coco(text: str) -> bool:
-    return bool(_LIST_KEY.search(text) and _ENTRY_KEY.search(text)) and '"caption"' not in text
+    keys = _LIST_KEY, _ENTRY_KEY, _IMAGE_KEY
+    return all(key.search(text) for key in keys) and '"caption"' not in text
 
 
 def _read_file(
@@ -115,7 +119,7 @@ def _images(
     images: dict[str, Drawing | None] = {}
     # Label Studio states a turned photo's stored size, but draws on the upright picture.
     may_be_turned = "Label Studio" not in str(content.get("info"))
-    hint = listing.split_of(os.path.basename(file)) or drawings.index.split_of(file)
+    hint = drawings.index.split_of_labels(file)
     for number, entry in enumerate(content.get("images", []), 1):
         with reporting(f"{file}, image number {number}", drawings.options.faults):
             if (id_ := _id(entry["id"])) in images:

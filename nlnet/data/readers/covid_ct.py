@@ -8,6 +8,7 @@ from nlnet.data.decoding import contrast
 from nlnet.data.decoding.volumes import NIFTI_SUFFIXES
 from nlnet.data.preprocess import ValueRange
 from nlnet.data.readers import listing, pairing
+from nlnet.data.readers.annotation_files import read_lines
 from nlnet.data.tables.base import Reader, ReadOptions
 from nlnet.data.tables.masks import MaskTable
 from nlnet.data.tables.volumes import VolumeFormat
@@ -49,7 +50,7 @@ def _kaggle_mask_names(table: str) -> dict[str, str]:
     """Maps scans' names to masks'. The cells are paths, whose last folder says what they are."""
     cell = r"\b{}[/\\]([^/\\]+?)\.nii"
     names = {}
-    for line in pairing.read_lines(table):
+    for line in read_lines(table):
         scan = re.search(cell.format("ct_scans"), line)
         mask = re.search(cell.format("lung_and_infection_mask"), line)
         if scan and mask:

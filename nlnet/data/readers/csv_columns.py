@@ -2,10 +2,11 @@
 
 import csv
 import dataclasses
+import functools
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers import annotation_files, choices, listing
@@ -29,6 +30,7 @@ _HEADERS = {
         "group": "group|patient|subject|participant|case|lesion|study|scene|video|session",
     }.items()
 }
+_OPTIONAL = ("split", "group")
 _YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
 
 
@@ -43,6 +45,7 @@ class Sheet:
     label: int = 0
     split: int | None = None
     group: int | None = None
+    is_one_hot: bool = False  # `label` was put together from a 0/1 column for each class.
 
     def split_of(self, cells: list[str]) -> str | None:
         if self.split is None:
@@ -76,19 +79,30 @@ class Sheet:
             self.header[column] if self.header.count(self.header[column]) == 1 else str(column + 1)
         )
 
+    def settings(self) -> dict[str, str]:
+        """What a run stores, so that columns added later make nothing ambiguous."""
+        label = None if self.is_one_hot else self.label
+        columns = {"file": self.file, "label": label, "split": self.split, "group": self.group}
+        return {f"data.{x}_column": self.setting(at) for x, at in columns.items() if at is not None}
+
     def with_role(self, role: str, columns: list[int]) -> list[int]:
         return [column for column in columns if _role(self.header[column]) == role]
 
 
-def read_sheet(path: str, index: ImageIndex, options: ReadOptions) -> Sheet:
-    """Raises a LayoutError if columns are ambiguous, and a UserError if none names images."""
+def parse(path: str, index: ImageIndex) -> Sheet:
+    """The header and the lines. Raises a UserError if no cell names an image."""
     text = normalize_name(annotation_files.read_text(path))
     delimiter = max(_DELIMITERS, key=lambda each: _score(text, each, path, index))
     try:
         lines = list(_lines(text, delimiter))
     except csv.Error as error:
         raise UserError(f"Cannot read {path} as a CSV: {error}. Check its quotes.") from None
-    sheet, layout = _below_header(lines, path, index), options.layout
+    return _below_header(lines, path, index)
+
+
+def find_columns(sheet: Sheet, index: ImageIndex, options: ReadOptions) -> Sheet:
+    """The sheet with its columns' roles. Raises a LayoutError if those are ambiguous."""
+    layout = options.layout
     columns = [column for column in range(len(sheet.header)) if sheet.values(column)]
     settings = {
         "file": layout.file_column or None,
@@ -103,11 +117,24 @@ def read_sheet(path: str, index: ImageIndex, options: ReadOptions) -> Sheet:
     chosen = {role: _column(sheet, role, name) for role, name in settings.items() if name}
     columns = [column for column in columns if column not in chosen.values()]
 
-    for role, find in _FINDERS.items():
+    finders: dict[str, Callable[[Sheet, list[int]], list[int]]] = {
+        "file": functools.partial(_file_columns, index=index),
+        "split": _split_columns,
+        "group": lambda sheet, columns: sheet.with_role("group", columns),
+        "label": _label_columns,
+    }
+    for role, find in finders.items():
         if role not in chosen:
-            found = find(sheet, columns, index)
+            found = find(sheet, columns)
             columns = [column for column in columns if column not in found]
-            if settings[role] is None and not (options.unsplit and role in ("split", "group")):
+            if role == "label" and (joined := _join_one_hot(sheet, found + columns, options)):
+                return dataclasses.replace(joined, **chosen)  # type: ignore[arg-type]
+            if role == "label":  # A run's classes may tell which it is.
+                names = set(options.class_names)
+                found = [at for at in found if set(sheet.values(at)) <= names] or found
+            # Other data is not split, and a run keeps the split that it has.
+            is_needless = options.unsplit or (options.resuming and len(found) > 1)
+            if settings[role] is None and not (is_needless and role in _OPTIONAL):
                 chosen |= _only(sheet, role, found)
     return dataclasses.replace(sheet, **chosen)  # type: ignore[arg-type]
 
@@ -187,7 +214,7 @@ def _column(sheet: Sheet, role: str, name: str) -> int:
 
 
 def _only(sheet: Sheet, role: str, columns: list[int]) -> dict[str, int]:
-    is_optional = role in ("split", "group")
+    is_optional = role in _OPTIONAL
     if len(columns) == 1 or (is_optional and not columns):
         return {role: columns[0]} if columns else {}
     if not columns:
@@ -206,8 +233,30 @@ def _only(sheet: Sheet, role: str, columns: list[int]) -> dict[str, int]:
     if role == "label" and all(
         set(map(plain_number, sheet.values(column))) <= {"0", "1"} for column in columns
     ):
-        problem += " A 0/1 column for each class is not read: put the names in one column."
+        problem += " With a 0/1 column for each class, each line must have exactly one 1."
     raise choices.choose(f"{problem} Choose one.", readings)
+
+
+def _join_one_hot(sheet: Sheet, columns: list[int], options: ReadOptions) -> Sheet | None:
+    """Adds a column of labels, if 0/1 columns mark exactly one class in each line."""
+    if sheet.with_role("label", columns):
+        return None
+    values = {at: set(map(plain_number, set(sheet.values(at)))) for at in columns}
+    flags = [at for at in columns if values[at] <= {"0", "1"}]
+    named = [at for at in flags if sheet.header[at] in options.class_names]
+    is_the_runs = options.resuming and len(named) > 1  # Lines and columns may have been edited.
+    if is_the_runs:
+        flags = named
+    elif len(flags) < 2 or _label_columns(sheet, [at for at in columns if at not in flags]):
+        return None
+    rows, width = [], len(sheet.header)
+    for number, cells in sheet.rows:
+        marked = [sheet.header[at] for at in flags if plain_number(cells[at]) == "1"]
+        if len(marked) != 1 and not is_the_runs:
+            return None
+        label = marked[0] if len(marked) == 1 else ""
+        rows.append((number, [*cells[:width], label, *cells[width:]]))
+    return Sheet(sheet.path, [*sheet.header, ""], rows, label=width, is_one_hot=True)
 
 
 def _file_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
@@ -228,7 +277,7 @@ def _file_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[i
     return list({images[at]: at for at in reversed(found)}.values())[::-1]  # one of each kind
 
 
-def _split_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
+def _split_columns(sheet: Sheet, columns: list[int]) -> list[int]:
     def holds_splits(column: int) -> bool:
         values = sheet.values(column)
         splits = {value: listing.split_of(value) for value in set(values) if len(value) < 12}
@@ -242,11 +291,7 @@ def _split_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[
     ]
 
 
-def _group_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
-    return sheet.with_role("group", columns)
-
-
-def _label_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[int]:
+def _label_columns(sheet: Sheet, columns: list[int]) -> list[int]:
     def could_be(column: int) -> bool:
         values = sheet.values(column)
         if len(set(values)) < len(values):
@@ -256,11 +301,3 @@ def _label_columns(sheet: Sheet, columns: list[int], index: ImageIndex) -> list[
         return len(values) < _FEW_LINES and (is_text or len(columns) == 1)
 
     return sheet.with_role("label", columns) or list(filter(could_be, columns))
-
-
-_FINDERS = {
-    "file": _file_columns,
-    "split": _split_columns,
-    "group": _group_columns,
-    "label": _label_columns,
-}

@@ -1,12 +1,13 @@
 """Classification from a CSV of files and labels, and perhaps splits and groups."""
 
 import collections
+import contextlib
 import os
 import re
 from typing import NamedTuple
 
-from nlnet.data.readers import annotation_files, choices, classes, references
-from nlnet.data.readers.csv_columns import Sheet, read_sheet
+from nlnet.data.readers import annotation_files, choices, classes, patterns, references
+from nlnet.data.readers.csv_columns import Sheet, find_columns, parse
 from nlnet.data.tables.base import Reader, ReadOptions, Row, Table
 from nlnet.data.tables.labels import LabelTable
 from nlnet.errors import UserError
@@ -30,24 +31,27 @@ def accepts(path: str) -> bool:
 
 
 def read(path: str, options: ReadOptions) -> Table:
-    index, labels = references.ImageIndex(path, options), options.layout.labels
-    files = annotation_files.named(path, labels, (*_SUFFIXES, ".txt")) if labels else _find(index)
+    index = references.ImageIndex(path, options)
+    files = annotation_files.select(index, options, (*_SUFFIXES, ".txt"), lambda: _find(index))
     if not files:
         raise UserError(f"No CSV in {path} names its images. Give one as data.labels.")
-    if len(files) > 1 and not labels:
+    own_splits = set(map(index.split_of_labels, files)) - {None}
+    if max(len(own_splits), 1) < len(files) and not options.layout.labels:
+        named = patterns.any_of(index.relative(f) for f in files if index.split_of_labels(f))
+        together = [("Those of the splits", choices.flags(labels=named))] * (len(own_splits) > 1)
         raise choices.choose(
-            "Several files name the images. Choose one, or give a pattern for those of the splits.",
-            references.one_of(files, index),
+            "Several files name the images.", together + references.one_of(files, index)
         )
+    sheets = _read_sheets(references.splits_of_files(files, index), index, options)
     entries: dict[str, _Entry] = {}
-    for file, split in references.splits_of_files(files, index).items():
-        sheet = read_sheet(file, index, options)
-        _add_entries(entries, sheet, split if len(files) > 1 else None, index, options)
-    if options.layout.split_column is None:
-        entries = _split_by_folders(entries, index)
+    for sheet, split in sheets:
+        _add_entries(entries, sheet, split if len(sheets) > 1 else None, index, options)
+    if options.layout.split_column is None and not any(each.split for each in entries.values()):
+        for image, split in index.splits_by_folder(entries).items():
+            entries[image] = entries[image]._replace(split=split)
     _check_groups(entries, options)
     options.faults.add_unused(
-        (image for image in index.paths if image not in entries), f"without a label in {files[0]}"
+        (image for image in index.paths if image not in entries), "without a label"
     )
 
     ids, names = _classes(entries, files[0], options)
@@ -55,9 +59,10 @@ def read(path: str, options: ReadOptions) -> Table:
     for image, entry in sorted(entries.items()):  # The order of the lines changes nothing.
         splits[entry.split or "train"].append(index.row(image, ids[entry.label], entry.group))
     table = LabelTable(splits, names, options)
-    if len(files) == 1:  # Columns that are added later then make nothing ambiguous.
-        table.settings["data.file_column"] = sheet.setting(sheet.file)
-        table.settings["data.label_column"] = sheet.setting(sheet.label)
+    table.settings |= annotation_files.as_setting([each.path for each, _ in sheets], index, options)
+    settings = [sheet.settings() for sheet, _ in sheets]
+    if settings.count(settings[0]) == len(settings):
+        table.settings |= settings[0]
     return table
 
 
@@ -67,17 +72,30 @@ def _candidates(path: str) -> list[str]:
 
 
 def _find(index: references.ImageIndex) -> list[str]:
-    """The files with a column that names images."""
+    """The files that name images and may label them, unlike a competition's sample answers."""
     found = []
     for file in _candidates(index.root):
-        try:
-            read_sheet(file, index, ReadOptions(None))
-        except choices.LayoutError:  # It has one, but its columns are ambiguous.
-            pass
-        except UserError:
-            continue
-        found.append(file)
-    return found
+        with contextlib.suppress(UserError):
+            sheet = parse(file, index)
+            varying = [at for at in range(len(sheet.header)) if len(set(sheet.values(at))) > 1]
+            is_needed = index.split_of_labels(file) in ("train", "val")
+            found.append((file, len(varying) > 1 or is_needed))
+    return [file for file, has_labels in found if has_labels] or [file for file, _ in found]
+
+
+def _read_sheets(
+    splits: dict[str, str], index: references.ImageIndex, options: ReadOptions
+) -> list[tuple[Sheet, str]]:
+    """Each file with its split. A test file that lacks the others' labels is left out."""
+    sheets: list[tuple[Sheet, str]] = []
+    for file in sorted(splits, key=lambda file: splits[file] == "test"):
+        sheet = parse(file, index)
+        if splits[file] == "test" and sheets and set(sheet.header) < set(sheets[0][0].header):
+            first = sheets[0][0]
+            if first.header[first.label] not in sheet.header and not first.is_one_hot:
+                continue
+        sheets.append((find_columns(sheet, index, options), splits[file]))
+    return sheets
 
 
 def _add_entries(
@@ -88,8 +106,9 @@ def _add_entries(
     options: ReadOptions,
 ) -> None:
     labels = {cells[sheet.label] for _, cells in sheet.rows} - _BLANK
-    _refuse_lists(labels, sheet, bool(options.layout.label_column))
-    spellings = _as_whole_numbers(labels)
+    if not (sheet.is_one_hot or options.resuming):
+        _refuse_lists(labels, sheet, bool(options.layout.label_column))
+    spellings, own_split = _as_whole_numbers(labels), index.split_of_labels(sheet.path)
     for number, cells in sheet.rows:
         if (label := cells[sheet.label]) in _BLANK:
             continue
@@ -99,7 +118,7 @@ def _add_entries(
             if _FORMULA_ERROR.fullmatch(label):
                 raise UserError(f"Its label is the spreadsheet's error {label}. Correct it.")
             split = sheet.split_of(cells) or file_split
-            image = index.find(cells[sheet.file], sheet.path, split)
+            image = index.find(cells[sheet.file], sheet.path, split or own_split)
             group = "" if sheet.group is None else references.plain_number(cells[sheet.group])
             label = spellings.get(label, label)
             entry = _Entry(label, split, None if group in _BLANK else group, line)
@@ -121,16 +140,6 @@ def _as_whole_numbers(labels: set[str]) -> dict[str, str]:
     if not all(number.is_integer() for number in numbers.values()):
         return {}
     return {x: str(int(n)) for x, n in numbers.items() if not (x.isascii() and x.isdecimal())}
-
-
-def _split_by_folders(
-    entries: dict[str, _Entry], index: references.ImageIndex
-) -> dict[str, _Entry]:
-    """Where the file gives no splits, but every image is in a split's folder, those hold."""
-    splits = {image: entry.split or index.split_of(image) for image, entry in entries.items()}
-    if None in splits.values() or "train" not in splits.values():
-        return entries
-    return {image: entry._replace(split=splits[image]) for image, entry in entries.items()}
 
 
 def _check_groups(entries: dict[str, _Entry], options: ReadOptions) -> None:

@@ -14,7 +14,8 @@ from nlnet.data.readers import (
     mask_folders,
     yolo,
 )
-from nlnet.data.readers.choices import choose, flags
+from nlnet.data.readers.choices import LayoutError, choose, flags
+from nlnet.data.readers.patterns import NoMatchError
 from nlnet.data.tables.base import Faults, Reader, ReadOptions, Table
 from nlnet.errors import UserError
 
@@ -48,7 +49,7 @@ def read(path: str, options: ReadOptions) -> Table:
     if not (name := _given(options)):
         name, table = _detect(path, options, readers)
     elif name in readers:
-        table = readers[name].read(path, options)
+        table = _read_given(path, options, readers[name])
     else:
         raise UserError(
             f"This task cannot read {name} labels. Its values of data.layout are "
@@ -56,6 +57,17 @@ def read(path: str, options: ReadOptions) -> Table:
         )
     table.settings["data.layout"] = name
     return table
+
+
+def _read_given(path: str, options: ReadOptions, reader: Reader) -> Table:
+    try:
+        return reader.read(path, options)
+    except NoMatchError:
+        # A run knows its images wherever they have been moved, but not which masks are theirs.
+        if not options.resuming or options.layout.masks:
+            raise
+    layout = dataclasses.replace(options.layout, images="")
+    return reader.read(path, dataclasses.replace(options, layout=layout))
 
 
 def _given(options: ReadOptions) -> str | None:
@@ -76,8 +88,11 @@ def _detect(path: str, options: ReadOptions, readers: dict[str, Reader]) -> tupl
         except UserError:
             pass  # The annotations are all there is.
         else:
-            covers = _masks_suffice if options.masks else _class_folders_suffice
-            found = ["folders"] if covers(path, table, options) else ["folders", *found]
+            adds_nothing = _masks_suffice if options.masks else _class_folders_suffice
+            rivals = [
+                name for name in found if not adds_nothing(path, table, readers[name], options)
+            ]
+            found = ["folders", *rivals]
     if len(found) > 1:
         raise choose(
             f"{path} holds its labels in more than one way.",
@@ -87,20 +102,22 @@ def _detect(path: str, options: ReadOptions, readers: dict[str, Reader]) -> tupl
     return name, readers[name].read(path, options)
 
 
-def _masks_suffice(path: str, table: Table, options: ReadOptions) -> bool:
-    """Whether images/ and masks/ hold every image, so that annotations are only their source."""
-    used = set(table.files())
-    names = listing.list_names(path)
-    return mask_folders.is_plain(path) and all(os.path.join(path, name) in used for name in names)
+def _masks_suffice(path: str, table: Table, reader: Reader, options: ReadOptions) -> bool:
+    """Whether images/ and masks/ hold every annotated image, or the annotations give no masks."""
+    try:
+        drawn = reader.read(path, dataclasses.replace(options, faults=Faults())).rows
+    except UserError as error:
+        return not isinstance(error, LayoutError) or mask_folders.is_plain(path)
+    return mask_folders.is_plain(path) and {row.image for row in drawn} <= set(table.files())
 
 
-def _class_folders_suffice(path: str, table: Table, options: ReadOptions) -> bool:
+def _class_folders_suffice(path: str, table: Table, reader: Reader, options: ReadOptions) -> bool:
     """Whether a CSV file beside class folders says nothing else about the classes."""
     try:
-        listed = csv_labels.READER.read(path, dataclasses.replace(options, faults=Faults()))
+        listed = reader.read(path, dataclasses.replace(options, faults=Faults()))
     except UserError:
         # It has no plain column of labels. Still, part_1 and part_2 are unlikely to be classes.
-        return len({re.sub("[0-9]+", "", name) for name in table.class_names}) > 1
+        return len({re.sub("[0-9]+", "", name.lower()) for name in table.class_names}) > 1
     by_folder = {row.image: row.target for row in table.rows}
     pairs = {(by_folder.get(row.image), row.target) for row in listed.rows}
     agree = len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})

@@ -15,7 +15,7 @@ from nlnet.data.decoding import shapes
 from nlnet.data.decoding.images import check_size, exif_orientation, open_file, read_header
 from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers import choices
-from nlnet.data.readers.references import ImageIndex
+from nlnet.data.readers.references import ImageIndex, MissingImageError
 from nlnet.data.source import IGNORED
 from nlnet.data.tables.base import ReadOptions, Row
 from nlnet.data.tables.mask_formats import ImageFormat
@@ -124,8 +124,10 @@ class Drawings:
         if image in self._rows:
             other_split, other = self._rows[image]
             if other_split != split:
-                raise UserError(f"{image} is in both {other_split} and {split}. Keep it in one.")
-            raise UserError(
+                raise MissingImageError(
+                    f"{image} is in both {other_split} and {split}. Keep it in one."
+                )
+            raise MissingImageError(
                 f"{image} is annotated twice, also in {other.target}. Remove one, or choose a "
                 "file with data.labels."
             )
@@ -151,11 +153,14 @@ class Drawings:
         names, ids = self._classes(used)
         splits: dict[str, list[Row]] = collections.defaultdict(list)
         is_split = len({split for split, _ in self._rows.values()}) > 1
-        for split, row in sorted(self._rows.values(), key=lambda each: each[1][2:4]):
+        by_folder = {} if is_split else self.index.splits_by_folder(self._rows)
+        for split, row in sorted(
+            self._rows.values(), key=lambda each: (each[1].name, each[1].suffix)
+        ):
             if is_split and not split and not (self.options.resuming or self.options.unsplit):
                 faults.add(f"{row.target} is in no split's folder, unlike others. Move it to one.")
             row.target.ids = ids
-            splits[split if is_split and split else "train"].append(row)
+            splits[split if is_split and split else by_folder.get(row.image, "train")].append(row)
         return MaskTable(splits, self.options, names, DrawnFormat)
 
     def _classes(self, used: set[str]) -> tuple[tuple[str, ...], dict[str, int]]:

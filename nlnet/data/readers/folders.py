@@ -26,7 +26,9 @@ def read(path: str, options: ReadOptions) -> LabelTable:
     if everything and not names:
         raise LayoutError(f"{os.path.join(path, everything[0])} and all others {_UNREADABLE}")
     if not listing.is_folder(folder):
-        return _read_pattern(path, patterns.match(path, inside, names), options)
+        return _read_pattern(
+            path, patterns.match(path, inside, names, resuming=options.resuming), options
+        )
 
     top = Folder.of(name for name in names if name.startswith(os.path.join(inside, "")))
     if options.resuming:
@@ -68,7 +70,7 @@ def _read_pattern(
         if "test" in files and not {normalize_name(each[0]) for each in files["test"]} & {*names}:
             unlabelled = (os.path.join(root, name) for _, name, _ in files.pop("test"))
             options.faults.add_unused(unlabelled, "test images without labels")
-        classes.check_count(len(names), root)
+        classes.check_count(len(names), root, f"{class_layouts.ADVICE}.")
     splits: dict[str, list[Row]] = {"val": []} if has_val else {}
     for split, entries in files.items():
         labels = sorted({label for label, _, _ in entries})

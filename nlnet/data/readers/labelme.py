@@ -72,7 +72,7 @@ def read(path: str, options: ReadOptions) -> Table:
     drawings = Drawings(references.ImageIndex(path, options), options)
     # Called only if some image exists nowhere but in its JSON file.
     scratch = functools.cache(lambda: tempfile.TemporaryDirectory(prefix="nlnet-labelme-"))
-    for file in _find(path):
+    for file in sorted(_find(path), key=len):  # An original comes before "a (copy).json".
         with annotation_files.reporting(file, options.faults):
             content = annotation_files.read_json(file)
             if not isinstance(content, dict) or "shapes" not in content:
@@ -152,8 +152,7 @@ def _region(entry: dict[str, Any]) -> shapes.Region | None:
 def _listed_classes(path: str, labels: set[str]) -> list[str]:
     """The lines of the labels.txt that LabelMe is started with, if they cover the labels."""
     for file in listing.list_files(path, ("labels.txt", "class_names.txt", "classes.txt")):
-        lines = annotation_files.read_text(file).splitlines()
-        names = [clean_label(line) for line in lines if line.strip()]
+        names = list(map(clean_label, annotation_files.read_lines(file)))
         if labels <= set(names):
             return names
     return []

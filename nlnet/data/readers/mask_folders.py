@@ -37,8 +37,13 @@ def read(path: str, options: ReadOptions) -> MaskTable:
     if not any(texts):
         return MaskTable(_read_unaided(path, names, faults), options)
     images, masks = texts if all(texts) else _other_half(path, names, layout)
-    both = patterns.match(path, images, names), patterns.match(path, masks, names, "masks")
-    table = MaskTable(mask_patterns.pair(path, *both, faults), options)
+    if options.resuming and not patterns.Pattern(patterns.relative(path, images), names).matches:
+        # A run knows its images wherever they are now, so only their names have to fit.
+        name = listing.split_suffix(images.rstrip("/").rpartition("/")[2])[0]
+        images = f"**/{name}.*" if "*" in name else "**"
+    image_pattern = patterns.match(path, images, names)
+    mask_pattern = patterns.match(path, masks, names, "masks", options.resuming)
+    table = MaskTable(mask_patterns.pair(path, image_pattern, mask_pattern, faults), options)
     if not all(texts):
         table.settings |= {"data.images": images} if layout.masks else {"data.masks": masks}
     return table
@@ -61,7 +66,7 @@ def _read_unaided(root: str, names: list[str], faults: Faults) -> _Splits:
         return exported
     splits = _pair_folders(root, pairs, faults) if pairs else _pair_beside(root, names, faults)
     if faults.resuming:
-        return splits
+        return splits if any(splits.values()) else _read_renamed(root, names, faults) or splits
     rows = [row for each in splits.values() for row in each]
     if not rows or len(faults.messages) > known:
         found = mask_patterns.propose(root, names, names)
@@ -84,6 +89,14 @@ def _read_unaided(root: str, names: list[str], faults: Faults) -> _Splits:
     if listing.has_empty_val(root):
         splits.setdefault("val", [])
     return splits
+
+
+def _read_renamed(root: str, names: list[str], faults: Faults) -> _Splits | None:
+    """A run's pairs after their folders were renamed, if there is only one way to pair them."""
+    if len(found := mask_patterns.propose(root, names, names)) != 1:
+        return None
+    images, masks = (patterns.Pattern(text, names) for text in found[0][:2])
+    return mask_patterns.pair(root, images, masks, faults)
 
 
 def _other_half(root: str, names: list[str], layout: Layout) -> tuple[str, str]:
@@ -114,6 +127,12 @@ def _choose(root: str, problem: str, candidates: list[Candidate]) -> LayoutError
 def _no_layout(root: str, top: Folder) -> str:
     if not (top.files or top.folders):
         return f"There are no images of a format that nlnet reads in {root}. Unpack any archives."
+    if (
+        not listing.list_files(root, (".yaml", ".yml"))
+        and (labels := pairing.subfolder(root, "labels"))
+        and listing.list_files(labels, (".txt",), deep=True)
+    ):
+        return f"{labels} holds text files. YOLO labels need a data.yaml with train and names."
     missing = "masks" if has_image_folder(root) else "images"
     return f"{root} has no {missing} folder, and is in no other layout that needs no setting."
 

@@ -17,14 +17,14 @@ from PIL import Image
 from nlnet.data.decoding.images import open_file
 from nlnet.data.readers import listing, pairing
 from nlnet.data.readers.choices import flags
-from nlnet.data.readers.patterns import Pattern, escape
+from nlnet.data.readers.patterns import Pattern, any_of, escape
 from nlnet.data.tables.base import Faults, Row
 from nlnet.runs.storage import as_path
 
 _MAX_KINDS = 24  # of files, for one of each of which partners are sought
 _MAX_PARTNERS = 6
 _MAX_PIXELS = 30_000_000  # Larger files are judged by their names.
-_SPLIT = re.compile("train(ing)?|val(idation|id)?|test(ing)?", re.IGNORECASE)
+_SPLIT = re.compile("(train(?:ing)?|val(?:idation|id)?|test(?:ing)?)", re.IGNORECASE)
 _TOKEN = re.compile(r"[0-9]+|[^\W\d_]+|.", re.DOTALL)
 
 
@@ -97,18 +97,42 @@ def propose(root: str, names: Sequence[str], suspects: Iterable[str]) -> list[Ca
                     own.append((bool(looks_like_mask(image)), best))
         # One mask pairs with another as well as with their image.
         found += [each for is_flat, each in own if not is_flat] or [each for _, each in own]
-    return sorted(
-        distinct(found), key=lambda each: (each.faults > 0, -len(each.rows), -_hints(each.masks))
-    )
+    found += [attempt(*texts) for texts in _across_splits(found)]
+    # Without a hint in the names, the other modalities of a scan would pass for masks.
+    images = {row.image for each in found if _hints(each.masks) for row in each.rows}
+    found = [each for each in found if _hints(each.masks) or each.rows[0].target not in images]
+
+    def rank(each: Candidate) -> tuple[bool, int, bool, int]:
+        return (
+            each.faults > 0,
+            -len(each.rows),
+            _is_mostly_white(each.rows[0].target),
+            -_hints(each.masks),
+        )
+
+    return sorted(distinct([each for each in found if each.rows]), key=rank)
 
 
 def distinct(candidates: list[Candidate]) -> list[Candidate]:
-    """Leaves out candidates whose pairs another one also has."""
+    """Leaves out repeats, and those whose images and masks a larger, faultless one also has."""
     found: dict[frozenset[tuple[str, str]], Candidate] = {}
     for each in candidates:
         found.setdefault(frozenset(row[:2] for row in each.rows), each)
-    whole = [pairs for pairs, each in found.items() if not each.faults]
-    return [c for pairs, c in found.items() if pairs and not any(pairs < other for other in whole)]
+    files = {pairs: set(itertools.chain(*pairs)) for pairs in found}
+    whole = [files[pairs] for pairs, each in found.items() if not each.faults]
+    return [c for pairs, c in found.items() if pairs and not any(files[pairs] < w for w in whole)]
+
+
+def _across_splits(candidates: list[Candidate]) -> Iterator[list[str]]:
+    """Joins patterns that differ only in a split's name, as in `{train,val}annot/*.png`."""
+    groups = collections.defaultdict(list)
+    for each in candidates:
+        parts = _SPLIT.split(f"{each.images}\0{each.masks}")
+        groups[tuple(parts[::2])].append(parts)
+    for group in groups.values():
+        if len(group) > 1:
+            places = (list(dict.fromkeys(texts)) for texts in zip(*group, strict=True))
+            yield "".join(any_of(x) if len(x) > 1 else x[0] for x in places).split("\0")
 
 
 def _partners(kind: list[str], names: Sequence[str], counts: Mapping[str, int]) -> list[str]:
@@ -160,7 +184,7 @@ def _variants(image: str, mask: str) -> Iterator[tuple[str, str]]:
             sides[0][a] = sides[1][b] = "*"
         forms = [sides]
         if not kept:
-            forms += [[*map(_any_split, sides)], [*map(_any_depth, sides)]]
+            forms += [[*map(widen, sides)] for widen in (_any_split, _any_depth, _any_number)]
         for form in forms:
             images, masks = ("/".join([*form[n], stems[n]]) for n in range(2))
             if "*" in images and "*" in masks:
@@ -172,6 +196,11 @@ def _variants(image: str, mask: str) -> Iterator[tuple[str, str]]:
 def _any_split(folders: list[str]) -> list[str]:
     """Makes `train_x` match `val_x` too."""
     return [_SPLIT.sub("*", each) if listing.split_of(each) else each for each in folders]
+
+
+def _any_number(folders: list[str]) -> list[str]:
+    """Makes `part1` match `part2` too."""
+    return [re.sub("[0-9]+$", "*", each) for each in folders]
 
 
 def _any_depth(folders: list[str]) -> list[str]:
@@ -204,13 +233,25 @@ def _likeness(
 
 def _looks_like_mask(root: str, name: str) -> bool | None:
     """Whether a picture has flat areas, or only black and white. None if it cannot be told."""
+    if (values := _values(os.path.join(root, name))) is None:
+        return None
+    is_flat = (values[:, 1:] == values[:, :-1]).all(-1).mean() > 0.7
+    is_extreme = (values < 32) | ((values > 223) & (values < 256))
+    return bool(is_flat or is_extreme.mean() > 0.97)
+
+
+def _is_mostly_white(path: str) -> bool:
+    """Such a mask more likely shows the camera's field of view than what is to be learnt."""
+    values = _values(path)
+    return values is not None and bool((values > 223).mean() > 0.5)
+
+
+def _values(path: str) -> np.ndarray | None:
+    """[height, width, bands] as stored, or None for a volume or a large or damaged file."""
     # Pillow raises many kinds of error, and a damaged file is reported when it is used.
     with contextlib.suppress(Exception):
-        if listing.is_picture(name):
-            with open_file(os.path.join(root, name)) as file, Image.open(file) as picture:
+        if listing.is_picture(path):
+            with open_file(path) as file, Image.open(file) as picture:
                 if picture.width * picture.height <= _MAX_PIXELS:
-                    values = np.atleast_3d(np.asarray(picture))
-                    is_flat = (values[:, 1:] == values[:, :-1]).all(-1).mean() > 0.7
-                    is_extreme = (values < 32) | ((values > 223) & (values < 256))
-                    return bool(is_flat or is_extreme.mean() > 0.97)
+                    return np.atleast_3d(np.asarray(picture))
     return None

@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from nlnet.data.decoding.images import open_file
 from nlnet.data.fingerprints import normalize_name
+from nlnet.data.readers.annotation_files import read_lines
 from nlnet.data.readers.listing import (
     existing_folder,
     list_folders,
@@ -167,10 +167,3 @@ def read_split_lists(folder: str, faults: Faults) -> dict[str, list[str]]:
             if first.setdefault(name, split) != split:
                 faults.add(f"{name} is in both {paths[first[name]]} and {paths[split]}.")
     return lists
-
-
-def read_lines(path: str) -> list[str]:
-    """The distinct, non-blank lines of a text file, stripped."""
-    with open_file(path) as file:
-        text = file.read().decode("utf-8-sig", errors="surrogateescape")  # as in file names
-    return list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))

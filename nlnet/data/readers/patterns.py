@@ -13,6 +13,10 @@ _WILDCARD = re.compile(r"(\*\*/|\*\*|\*|\?|\[[^/\]]+\]|\{[^{}]*,[^{}]*\})")
 _REGEX = {"**/": "(?:[^/]+/)*", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
+class NoMatchError(LayoutError):
+    """data.images or data.masks matches no file."""
+
+
 class Pattern:
     """A glob pattern, and the files that it matches.
 
@@ -54,24 +58,27 @@ class Pattern:
         return match.string.count("/", 0, match.end(wildcard + 1))
 
 
-def match(root: str, text: str, names: Sequence[str], field: str = "images") -> Pattern:
+def match(
+    root: str, text: str, names: Sequence[str], field: str = "images", resuming: bool = False
+) -> Pattern:
     """The pattern that a user gave as `field`. Refuses one that matches nothing."""
     pattern = Pattern(relative(root, text), names)
+    for wider in _widened(relative(root, text)) if resuming else ():
+        pattern = pattern if pattern.matches else Pattern(wider, names)
     if not pattern.matches:
         example = f", such as {names[len(names) // 2]}" if names else ""
-        raise LayoutError(
+        raise NoMatchError(
             f"data.{field}={text} matches no image in {root}. Give a folder or a pattern for "
             f"paths inside data.path{example}."
         )
     return pattern
 
 
-def find(root: str, text: str) -> list[str]:
+def find(root: str, text: str, resuming: bool = False) -> list[str]:
     """The paths of the images that data.images selects: all of them if it is empty."""
     names = [name for name in listing.list_names(root) if listing.is_picture(name)]
-    return [
-        os.path.join(root, name) for name in (match(root, text, names).matches if text else names)
-    ]
+    selected = match(root, text, names, resuming=resuming).matches if text else names
+    return [os.path.join(root, name) for name in selected]
 
 
 def relative(root: str, text: str) -> str:
@@ -92,6 +99,15 @@ def any_of(texts: Iterable[str]) -> str:
     if len(options) == 1:
         return options[0]
     return "{" + ",".join(re.sub("[,{}]", "?", option) for option in options) + "}"
+
+
+def _widened(text: str) -> list[str]:
+    """Patterns for the same files once they have another suffix, or other folders above them."""
+    parts = text.split("/")
+    tails = ("/".join(parts[start:]) for start in range(len(parts)))
+    # Without a name of a folder or an ending such as _mask, other files would match as well.
+    moved = [f"**/{tail}" for tail in tails if listing.split_suffix(tail)[0].strip("*/")]
+    return [listing.split_suffix(text)[0] + ".*", *moved]
 
 
 def _tokenize(text: str, names: Sequence[str]) -> list[str]:

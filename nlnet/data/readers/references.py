@@ -1,11 +1,12 @@
 """Finds the image that an annotation file means, however that file spells its path."""
 
 import collections
+import functools
 import os
 import re
 from collections.abc import Iterable
 
-from nlnet.data.fingerprints import normalize_name
+from nlnet.data.fingerprints import hash_name, normalize_name
 from nlnet.data.readers import choices, listing, patterns
 from nlnet.data.tables.base import ReadOptions, Row
 from nlnet.errors import UserError
@@ -15,15 +16,15 @@ _FEW = 32  # A name that more images share is ambiguous without a closer look.
 
 
 class MissingImageError(UserError):
-    """No image has the name."""
+    """An entry has no image of its own. A run that resumes goes on without it."""
 
 
 class ImageIndex:
     """The images under data.path, by every ending of their paths, with or without the suffix."""
 
     def __init__(self, root: str, options: ReadOptions) -> None:
-        self.root = root
-        self.paths = patterns.find(root, options.layout.images)
+        self.root, self._options = root, options
+        self.paths = patterns.find(root, options.layout.images, options.resuming)
         self._start = len(os.path.join(root, ""))
         self._by_relative = {normalize_name(self.relative(path)): path for path in self.paths}
         folders = {os.path.dirname(relative) for relative in self._by_relative}
@@ -47,11 +48,15 @@ class ImageIndex:
             )
         if len(found) > 1:
             folders = dict.fromkeys(os.path.dirname(self.relative(path)) for path in found[:3])
-            raise choices.choose(
+            # Large sets come in numbered parts.
+            parts = dict.fromkeys(re.sub("[0-9]+$", "*", each) for each in folders)
+            folders = parts if len(parts) == len(folders) else folders
+            error = choices.choose(
                 f"{reference!r} fits {len(found):,} images, such as {found[0]} and {found[1]}. "
                 "Give its folder and suffix, or say where the images are.",
                 [(f"Only in {each}", choices.flags(images=each)) for each in folders if each],
             )
+            raise MissingImageError(str(error)) if self._options.resuming else error
         return found[0]
 
     def candidates(self, reference: str, source: str, split: str | None = None) -> list[str]:
@@ -76,11 +81,33 @@ class ImageIndex:
             exact = [p for p in found if name in (base := os.path.basename(p), _stem(base))]
             found = exact or found
             found = [p for p in found if split and self.split_of(p) == split] or found
+            # In a folder of several exports, each has its own annotations/ and images/.
+            export = os.path.join(os.path.dirname(os.path.dirname(self.relative(source))), "")
+            found = [p for p in found if self.relative(p).startswith(export)] or found
+        if self._options.manifest and len(found) != 1:
+            # A run knows its own files, even with another suffix or beside later namesakes.
+            named = found or self._by_ending(_stem(normalize_name(reference)))
+            own = [p for p in named[:_FEW] if hash_name(self.row(p, 0).name) in self._recorded]
+            found = own[:1] if len(set(map(_stem, own))) == 1 else found
         return found
 
     def split_of(self, path: str) -> str | None:
         """The split that the folders around a file stand for, if any."""
         return listing.split_of_path(self.relative(path))
+
+    def split_of_labels(self, file: str) -> str | None:
+        """The split that an annotation file's name or folders stand for, if any."""
+        return listing.split_of(os.path.basename(file)) or self.split_of(file)
+
+    def splits_by_folder(self, images: Iterable[str]) -> dict[str, str]:
+        """Each image's split if all are in split folders, "train" among them. Otherwise empty."""
+        splits = {image: self.split_of(image) or "" for image in images}
+        return splits if all(splits.values()) and "train" in splits.values() else {}
+
+    @functools.cached_property
+    def _recorded(self) -> set[int]:
+        assert self._options.manifest
+        return set(self._options.manifest.records["name"].tolist())
 
     def _by_ending(self, reference: str) -> list[str]:
         parts = reference.lower().split("/")
@@ -115,9 +142,7 @@ def plain_number(text: str) -> str:
 
 def splits_of_files(files: Iterable[str], index: ImageIndex) -> dict[str, str]:
     """The split of each annotation file, by its name or folder. One split alone is "train"."""
-    splits = {
-        file: listing.split_of(os.path.basename(file)) or index.split_of(file) for file in files
-    }
+    splits = {file: index.split_of_labels(file) for file in files}
     if len(set(splits.values())) == 1:
         return dict.fromkeys(splits, "train")
     if None in splits.values():

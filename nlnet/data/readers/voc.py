@@ -4,6 +4,7 @@ import os
 
 from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers import listing, pairing, patterns
+from nlnet.data.readers.annotation_files import read_lines
 from nlnet.data.readers.choices import choose, flags
 from nlnet.data.readers.listing import list_images
 from nlnet.data.readers.tree import Folder
@@ -98,7 +99,7 @@ def _listed_splits(folder: str, faults: Faults) -> dict[str, str | None]:
     listed: dict[str, str | None] = {}
     for path in listing.list_files(folder, (".txt",)) if listing.is_folder(folder) else ():
         split = listing.split_of(os.path.basename(path))
-        for name in map(normalize_name, pairing.read_lines(path)):
+        for name in map(normalize_name, read_lines(path)):
             if split and listed.get(name) not in (None, split) and not faults.resuming:
                 faults.add(f"{name} is listed for both {listed[name]} and {split} in {folder}.")
             listed[name] = listed.get(name) or split

@@ -36,8 +36,8 @@ def accepts(path: str) -> bool:
 
 
 def read(path: str, options: ReadOptions) -> Table:
-    labels, index = options.layout.labels, references.ImageIndex(path, options)
-    files = annotation_files.named(path, labels, _SUFFIXES) if labels else _find(path)
+    index = references.ImageIndex(path, options)
+    files = annotation_files.select(index, options, _SUFFIXES, lambda: _find(path))
     if not files:
         raise UserError(f"There is no data.yaml in {path}. Name it with data.labels.")
     if len(files) > 1:
@@ -67,7 +67,9 @@ def read(path: str, options: ReadOptions) -> Table:
                 drawings.add(image, split, drawing)
     if not has_lists and not options.layout.images:  # Those choose a part on purpose.
         _report_unused_labels(file, texts, splits, drawings)
-    return drawings.table()
+    table = drawings.table()
+    table.settings |= annotation_files.as_setting(files, index, options)
+    return table
 
 
 def _find(path: str) -> list[str]:
@@ -202,12 +204,17 @@ def _report_unused_labels(
     index, faults = drawings.index, drawings.options.faults
     used = {image for images in splits.values() for image in images}
     owners = {_label_file(image, index.root, texts): image for image in index.paths}
+    folders = {os.path.dirname(text) for text in owners if text}  # Others hold predictions.
     for text in sorted(texts):
         if text in owners and owners[text] not in used:
             faults.add_unpaired(
                 f"{owners[text]} has labels, but is in no split of {file}. Add its folder there."
             )
-        elif text not in owners and _LABEL_FILE.search(index.relative(text)):
+        elif (
+            text not in owners
+            and os.path.dirname(text) in folders
+            and _LABEL_FILE.search(index.relative(text))
+        ):
             faults.add_unpaired(f"{text} has no image of its name. Add one, or remove it.")
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlnet.data.manifest import SPLITS, TRAIN, UNSPLIT
+from nlnet.data.manifest import SPLITS, TRAIN, UNSPLIT, Manifest
 from nlnet.data.source import Examples
 from nlnet.data.tables.mask_options import MaskOptions
 from nlnet.errors import UserError
@@ -132,11 +132,12 @@ class ReadOptions:
 
     masks: MaskOptions | None  # None if the targets are class labels
     class_names: tuple[str, ...] = ()  # an existing run's, which the ids must follow
-    unsplit: bool = False  # This is other data to score: refuse split folders.
+    unsplit: bool = False  # This is other data to score, which is not split.
     faults: Faults = dataclasses.field(default_factory=Faults)
     root: str = ""  # the path that is read
     layout: Layout = Layout()
     value_range: tuple[float, ...] | str | None = None  # data.value_range
+    manifest: Manifest | None = None  # that run's, to tell its images from later namesakes
 
     @property
     def resuming(self) -> bool:

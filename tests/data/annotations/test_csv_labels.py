@@ -110,6 +110,25 @@ def test_a_pattern_takes_a_file_for_each_split(tmp_path):
     assert read(tmp_path, labels=flag.partition("=")[2]) == RIGHT
 
 
+def test_a_competitions_download_needs_no_setting(tmp_path):
+    files = [f"{split}/{n}.png" for split in ("train", "test") for n in (1, 2)]
+    make(tmp_path, "id,age,label\n1,3,a\n2,4,b\n", files)
+    (tmp_path / "labels.csv").rename(tmp_path / "train.csv")
+    write(tmp_path / "test.csv", b"id,age\n1,5\n2,6\n")
+    write(tmp_path / "sample_submission.csv", b"id,label\n1,a\n2,a\n")
+    assert labels(tmp_path, labels="") == {"train/1.png": "a", "train/2.png": "b"}
+
+
+def test_a_file_in_each_split_folder_may_have_a_column_for_each_class(tmp_path):
+    for split in ("train", "valid"):
+        make(tmp_path / split, "filename, cat, dog\n1.png, 0, 1\n2.png, 1, 0", ["1.png", "2.png"])
+    assert read(tmp_path, labels="") == {
+        f"{folder}/{n}.png": (label, split)
+        for folder, split in (("train", "train"), ("valid", "val"))
+        for n, label in ((1, "dog"), (2, "cat"))
+    }
+
+
 def test_the_automatic_split_keeps_groups_whole(tmp_path):
     lines = "".join(f"{n},{'ab'[n % 2]},p{n // 4}\n" for n in range(40))
     make(tmp_path, "file,label,Patient ID\n" + lines, [f"{n}.png" for n in range(40)])
@@ -144,7 +163,7 @@ def test_ordinary_names_are_no_lists_or_splits(tmp_path, names):
         ("file,label\na,cat\nb,dog\nc,Cat\n", "Spell it one way"),
         ("file,label\na,cat\nb,dog\nc,cat dog\n", "lists of labels, such as 'cat dog'"),
         ("file,label\na,cat|x\nb,dog|y\n", "lists of labels"),
-        ("file,cat,dog\na,1,0\nb,0,1\nc,1,0\n", "0/1 column for each class"),
+        ("file,cat,dog\na,1,0\nb,0,1\nc,1,1\n", "exactly one 1"),
         ("file,label,split\na,cat,train\nb,dog,train\nc,cat,tran\n", "line 4: Its split is 'tran'"),
         (table("file,label,split,patient", "{},{},{},7"), "group '7' is in train .* and in val"),
         (table("file,label,patient,scene", "{},{},{},7"), "group_column=scene"),
