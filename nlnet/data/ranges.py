@@ -23,8 +23,11 @@ _IMAGES_PER_OUTLIER, _OUTLIER_DISTANCE, _MIN_IMAGES_FOR_OUTLIERS = 20, 3, 5
 def choose(samples: Mapping[str, np.ndarray]) -> ValueRange:
     """A data set's `data.value_range`, from the `sample` of named images of more than 8 bits.
 
-    It is "dtype" if there are none, or if they fill their types' ranges and have no gaps.
+    It is "dtype" if there are none, if they are 8-bit pixels in a wider type, or if they fill their
+    types' ranges and have no gaps.
     """
+    if all(map(holds_8_bits, samples.values())):  # They must match 8-bit files in `predict`.
+        return DTYPE
     floats = {name: each for name, each in samples.items() if each.dtype.kind == "f"}
     integers = {name: each for name, each in samples.items() if name not in floats}
     kinds = [(floats, _USUAL_RANGES[0]), (integers, FULL_16_BITS)]
@@ -43,6 +46,15 @@ def choose(samples: Mapping[str, np.ndarray]) -> ValueRange:
             "--config.data.value_range=per_file."
         )
     return measure(list(samples.values()))
+
+
+def holds_8_bits(values: np.ndarray) -> bool:
+    """Whether these are 8-bit pixels that were divided by 255, or stretched to 16 bits."""
+    is_float = values.dtype.kind == "f"
+    if not _lies_within(values, _USUAL_RANGES[0] if is_float else FULL_16_BITS):
+        return False
+    pixels = values.astype(np.float32) * 255 if is_float else values / 257
+    return np.allclose(pixels, np.rint(pixels), rtol=1e-3 * is_float, atol=0)
 
 
 def spread(total: int, count: int = MAX_IMAGES) -> list[int]:

@@ -121,6 +121,13 @@ def test_data_that_fills_its_type_is_scaled_by_the_type(tmp_path):
     )
 
 
+@pytest.mark.parametrize("factor", [np.float32(1 / 255), np.uint16(257)])
+def test_dim_8_bit_pixels_in_a_wider_type_stay_as_they_were(factor, tmp_path):
+    dim = uniform(10, 60, np.uint8)
+    found = catalog(tmp_path, [dim * factor] * 2)
+    np.testing.assert_array_equal(found.splits["train"].image(0)[..., :1], dim)
+
+
 def test_8_bit_files_are_never_rescaled(tmp_path):
     dim = uniform(10, 20, np.uint8)
     for value_range in (None, (10, 20), "per_file"):

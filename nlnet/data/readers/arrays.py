@@ -69,10 +69,8 @@ class _Arrays:
 
     def fingerprint(self, row: int) -> int:
         values = self.values(row)
-        if values.dtype.kind == "f" and 0 <= values.min() <= values.max() <= 1:
-            # Saving 8-bit pixels as floats changes nothing.
-            pixels = to_8_bits(values, self.images_key)
-            values = pixels if np.allclose(pixels / 255, values, rtol=1e-3, atol=0) else values
+        if values.dtype.kind == "f" and ranges.holds_8_bits(values):
+            values = to_8_bits(values, self.images_key)  # Saving pixels as floats changes nothing.
         return hash_bytes([values.tobytes()])
 
     def check(self, value_range: ValueRange) -> None:
