@@ -129,6 +129,7 @@ def test_class_layouts_that_need_no_setting(files, expected, tmp_path):
         ),
         ([*classes_in("ann", "bob"), "cy/cat/#.png"], [("cat dog", [15, 0, 0, 0])]),
         ([*classes_in("data/train", "data/val"), "docs/#.png"], [("cat dog", [6, 6, 0, 3])]),
+        (classes_in("trainval", "test"), [("cat dog", [6, 0, 6, 0])]),
         (["train/#.png", "test1/#.png"], [("test1 train", [6, 0, 0, 0])]),
     ],
 )
@@ -281,6 +282,12 @@ def test_a_csv_file_that_contradicts_the_folders_is_a_second_reading(text, expec
         assert [each.class_names for each in pasted("classify", tmp_path)] == expected
     else:
         assert read_catalog(config("classify", tmp_path)).settings["data.layout"] == "folders"
+
+
+def test_a_csv_file_with_other_classes_counts_even_if_its_columns_are_ambiguous(tmp_path):
+    write(make(tmp_path, "a/#.png", "b/x#.png") / "a.csv", b"file,label,class\n1,u,1\nx1,v,2")
+    with pytest.raises(UserError, match="more than one way"):
+        read_catalog(config("classify", tmp_path))
 
 
 def test_the_lists_of_an_export_give_its_splits_and_must_cover_its_masks(tmp_path):

@@ -58,6 +58,15 @@ def _guess_splits(top: Folder, splits: dict[str, str], root: str, known: Collect
             "there is none named train."
         )
         only = {_pattern([top.folders[name]]): f"To read only {name}" for name in splits}
+        if others := [
+            name for name in top.folders if name not in splits and _class_names(top.folders[name])
+        ]:
+            folders = [top.folders[name] for name in (*others, *splits)]
+            only = {
+                _pattern(
+                    [each for each in folders if each.folders]
+                ): f"To train on {_listed(others)}"
+            } | only
         return Guess(only | as_classes, problem)
     main = max(trains, key=lambda name: (len(_class_names(top.folders[name])), -len(name)))
     names = {*known, *map(normalize_name, _unwrap(top.folders[main], known).folders)}

@@ -25,7 +25,7 @@ _LOG = logging.getLogger(__name__)
 _LIST_KEY = re.compile(r'"(images|annotations|categories)"\s*:\s*\[')
 _ENTRY_KEY = re.compile(r'"(categories|category_id)"\s*:|"images"\s*:[^\]]{0,999}"file_name"')
 _IMAGE_KEY = re.compile(r'"(images|annotations|image_id|file_name)"')  # not just a class table
-_MAX_FILES_IN_FOLDER = 100  # More than this are files for single images, in another format.
+_MAX_FILES_IN_FOLDER = 100
 _NO_POLYGON = shapes.Polygons(())  # what is left of outlines with one or two points
 
 
@@ -39,7 +39,7 @@ def read(path: str, options: ReadOptions) -> Table:
     if not files:
         raise UserError(f"There is no COCO file in {path}. Name it with data.labels.")
     drawings = Drawings(index, options)
-    splits = references.splits_of_files(files, index)
+    splits = references.splits_of_files(files, index, bool(options.layout.labels))
     crowds: list[tuple[Drawing, Shape]] = []
     for file in sorted(files, key=lambda file: splits[file] != "train"):
         _read_file(file, splits[file], drawings, crowds)
@@ -55,14 +55,24 @@ def read(path: str, options: ReadOptions) -> Table:
 
 
 def _find(path: str) -> list[str]:
+    # Folders with more hold a file for each image, in another format.
+    folders = [
+        x for x in annotation_files.by_folder(path, (".json",)) if len(x) <= _MAX_FILES_IN_FOLDER
+    ]
+    files = list(itertools.chain(*folders))
+    # A file that is named like another split's counts too, so that its damage is reported.
+    names = {_name_words(file) for file in files if _is_coco(annotation_files.peek(file))}
     found = []
-    for files in annotation_files.by_folder(path, (".json",)):
-        if len(files) <= _MAX_FILES_IN_FOLDER:
-            files = [file for file in files if _is_coco(annotation_files.peek(file))]
-            # Exports put keypoints and other kinds beside the instances, for the same images.
-            instances = [f for f in files if "instances" in listing.words(os.path.basename(f))]
-            found += instances or files
+    for files in folders:
+        files = [file for file in files if _name_words(file) in names]
+        # Exports put keypoints and other kinds beside the instances, for the same images.
+        found += [file for file in files if "instances" in _name_words(file)] or files
     return found
+
+
+def _name_words(file: str) -> tuple[str, ...]:
+    """The words of a file's name, with one for all the splits."""
+    return tuple("*" if listing.split_of(x) else x for x in listing.words(os.path.basename(file)))
 
 
 def _is_coco(text: str) -> bool:
@@ -125,7 +135,8 @@ def _images(
             if (id_ := _id(entry["id"])) in images:
                 raise UserError(f"Another image has the id {id_} too. Give each its own.")
             images[id_] = None
-            image = drawings.index.find(entry["file_name"], file, hint)
+            name = entry.get("file_name") or entry.get("coco_url") or entry["file_name"]
+            image = drawings.index.find(name, file, hint)
             images[id_] = drawing = Drawing(file, may_be_turned=may_be_turned)
             drawing.state_size(entry.get("height"), entry.get("width"))
             drawings.add(image, split, drawing)

@@ -6,7 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
-from nlnet.data.readers import annotation_files, choices, classes, patterns, references
+from nlnet.data.readers import annotation_files, choices, classes, references
 from nlnet.data.readers.csv_columns import Sheet, find_columns, parse
 from nlnet.data.tables.base import Reader, ReadOptions, Row, Table
 from nlnet.data.tables.labels import LabelTable
@@ -16,6 +16,8 @@ _SUFFIXES = (".csv", ".tsv")
 _MAX_FILES = 20  # that are tried where data.labels names none
 _BLANK = frozenset({"", "NA", "N/A", "#N/A", "n/a", "NaN", "nan", "NULL", "null"})
 _FORMULA_ERROR = re.compile(r"#[A-Z/0]+[!?]")
+_DECIMAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+_FEW = 16  # images, which may each have a class of their own
 _LIST_SEPARATORS = "|;, "
 
 
@@ -37,12 +39,9 @@ def read(path: str, options: ReadOptions) -> Table:
         raise UserError(f"No CSV in {path} names its images. Give one as data.labels.")
     own_splits = set(map(index.split_of_labels, files)) - {None}
     if max(len(own_splits), 1) < len(files) and not options.layout.labels:
-        named = patterns.any_of(index.relative(f) for f in files if index.split_of_labels(f))
-        together = [("Those of the splits", choices.flags(labels=named))] * (len(own_splits) > 1)
-        raise choices.choose(
-            "Several files name the images.", together + references.one_of(files, index)
-        )
-    sheets = _read_sheets(references.splits_of_files(files, index), index, options)
+        raise choices.choose("Several files name the images.", references.readings(files, index))
+    splits_of_files = references.splits_of_files(files, index, bool(options.layout.labels))
+    sheets = _read_sheets(splits_of_files, index, options)
     entries: dict[str, _Entry] = {}
     for sheet, split in sheets:
         _add_entries(entries, sheet, split if len(sheets) > 1 else None, index, options)
@@ -64,6 +63,17 @@ def read(path: str, options: ReadOptions) -> Table:
     if settings.count(settings[0]) == len(settings):
         table.settings |= settings[0]
     return table
+
+
+def headed_labels(path: str) -> list[set[str]]:
+    """The values of each column with a header such as "label", even if `read` refuses its file."""
+    index = references.ImageIndex(path, ReadOptions(None))
+    sheets = [parse(file, index) for file in _find(index)]
+    return [
+        set(sheet.values(column))
+        for sheet in sheets
+        for column in sheet.with_role("label", list(range(len(sheet.header))))
+    ]
 
 
 def _candidates(path: str) -> list[str]:
@@ -169,6 +179,15 @@ def _classes(
             # Single letters may well be classes in both cases.
             if (other := spellings.setdefault(label.lower(), label)) != label and len(label) > 1:
                 options.faults.add(f"{file} has both {other!r} and {label!r}. Spell it one way.")
+        if (
+            2 * len(labels) > max(len(entries), _FEW)
+            and all(map(_DECIMAL.fullmatch, labels))
+            and any("." in x for x in labels)
+        ):
+            raise UserError(
+                f"The labels in {file}, such as {labels[-1]}, are measurements and no classes. "
+                "Sort them into classes, or choose another data.label_column."
+            )
         trained = {entry.label for entry in entries.values() if entry.split in (None, "train")}
         if len(trained) < 2:
             options.faults.raise_any()

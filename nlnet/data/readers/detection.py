@@ -116,8 +116,11 @@ def _class_folders_suffice(path: str, table: Table, reader: Reader, options: Rea
     try:
         listed = reader.read(path, dataclasses.replace(options, faults=Faults()))
     except UserError:
-        # It has no plain column of labels. Still, part_1 and part_2 are unlikely to be classes.
-        return len({re.sub("[0-9]+", "", name.lower()) for name in table.class_names}) > 1
+        names = {name.lower() for name in table.class_names}
+        are_parts = len({re.sub("[0-9]+", "", name) for name in names}) == 1  # part_1, part_2
+        columns = [{x.lower() for x in column} for column in csv_labels.headed_labels(path)]
+        named = [column for column in columns if not all(map(str.isdecimal, column))]
+        return not are_parts and (not named or any(column <= names for column in named))
     by_folder = {row.image: row.target for row in table.rows}
     pairs = {(by_folder.get(row.image), row.target) for row in listed.rows}
     agree = len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})

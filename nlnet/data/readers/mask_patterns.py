@@ -39,6 +39,8 @@ class Candidate(NamedTuple):
     def reading(self, root: str) -> tuple[str, str]:
         image, mask = (path.removeprefix(os.path.join(root, "")) for path in self.rows[0][:2])
         description = f"For {len(self.rows):,} pairs such as {image} and {mask}"
+        if self.faults:
+            description += f", once {self.faults:,} without a partner are completed or moved away"
         return description, flags(images=self.images, masks=self.masks)
 
 

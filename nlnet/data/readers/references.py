@@ -4,6 +4,7 @@ import collections
 import functools
 import os
 import re
+import urllib.parse
 from collections.abc import Iterable
 
 from nlnet.data.fingerprints import hash_name, normalize_name
@@ -73,6 +74,8 @@ class ImageIndex:
             if path := self._by_relative.get(normalize_name(relative)):
                 return [path]
         found = self._by_ending(normalize_name(reference))
+        if not found and (plain := _from_url(reference)) != reference:
+            found = self._by_ending(normalize_name(plain))
         if beside.startswith(("/", "../")) and os.path.isfile(os.path.join(self.root, beside)):
             literal = os.path.realpath(os.path.join(self.root, beside))
             return [path for path in found[:_FEW] if os.path.realpath(path) == literal] or [literal]
@@ -140,21 +143,38 @@ def plain_number(text: str) -> str:
     return match[1] if match else text
 
 
-def splits_of_files(files: Iterable[str], index: ImageIndex) -> dict[str, str]:
+def splits_of_files(files: Iterable[str], index: ImageIndex, are_chosen: bool) -> dict[str, str]:
     """The split of each annotation file, by its name or folder. One split alone is "train"."""
     splits = {file: index.split_of_labels(file) for file in files}
     if len(set(splits.values())) == 1:
         return dict.fromkeys(splits, "train")
-    if None in splits.values():
-        named = patterns.any_of(index.relative(file) for file in splits if splits[file])
-        readings = [("Those that are", choices.flags(labels=named)), *one_of(splits, index)]
-        raise choices.choose("Only some of the files of labels are named after a split.", readings)
-    return {file: str(split) for file, split in splits.items()}
+    if None in splits.values() and ("train" in splits.values() or not are_chosen):
+        raise choices.choose(
+            "Only some of the files of labels are named after a split.", readings(splits, index)
+        )
+    return {file: split or "train" for file, split in splits.items()}
+
+
+def readings(files: Iterable[str], index: ImageIndex) -> list[tuple[str, str]]:
+    """For `choices.choose`: those of the splits together, and each file alone."""
+    splits = {file: index.split_of_labels(file) for file in files}
+    named = [file for file, split in splits.items() if split]
+    together = named if "train" in splits.values() else list(splits)
+    if len({splits[file] for file in together}) < 2:
+        return one_of(splits, index)
+    roles = ", ".join(f"{index.relative(x)} as {splits[x] or 'train'}" for x in together)
+    pattern = patterns.any_of(map(index.relative, together))
+    return [(f"For {roles}", choices.flags(labels=pattern)), *one_of(splits, index)]
 
 
 def one_of(files: Iterable[str], index: ImageIndex) -> list[tuple[str, str]]:
     """Readings for `choices.choose`: each file as data.labels."""
     return [(f"Only {file}", choices.flags(labels=index.relative(file))) for file in files]
+
+
+def _from_url(text: str) -> str:
+    """The path in a URL. Label Studio gives local files as `/data/local-files/?d=PATH`."""
+    return urllib.parse.unquote(text.rpartition("?d=")[2].partition("?")[0])
 
 
 def _stem(name: str) -> str:

@@ -129,6 +129,12 @@ def test_a_file_in_each_split_folder_may_have_a_column_for_each_class(tmp_path):
     }
 
 
+def test_measurements_are_no_classes(tmp_path):
+    lines = "".join(f"{n},{n / 7}\n" for n in range(12))
+    with pytest.raises(UserError, match="measurements"):
+        read(make(tmp_path, f"file,target\n{lines}", [f"{n}.png" for n in range(12)]))
+
+
 def test_the_automatic_split_keeps_groups_whole(tmp_path):
     lines = "".join(f"{n},{'ab'[n % 2]},p{n // 4}\n" for n in range(40))
     make(tmp_path, "file,label,Patient ID\n" + lines, [f"{n}.png" for n in range(40)])

@@ -7,6 +7,7 @@ import pytest
 
 import nlnet.config
 from nlnet.data import open_source, read_catalog
+from nlnet.errors import UserError
 from tests.data.helpers import configure, noise, write
 
 NAMES = [f"{n}.png" for n in range(6)]
@@ -82,6 +83,16 @@ def test_one_coco_file_keeps_the_splits_of_its_images_folders(tmp_path):
     names = [f"{'val' if n < 4 else 'train'}/{name}" for n, name in enumerate(NAMES)]
     write_images(tmp_path, names)
     assert read_catalog(write_coco(tmp_path, names)).summary.startswith("Examples: 2 train, 4 val")
+
+
+def test_a_splits_damaged_file_is_not_passed_over(tmp_path):
+    write_images(tmp_path / "train", ["a b.png"])
+    write_coco(tmp_path / "train", ["/data/local-files/?d=train/a%20b.png"])
+    config = configure("segmentation", path=tmp_path, val_fraction=0.0)
+    assert len(read_catalog(config).splits["train"]) == 1
+    write(tmp_path / "valid/labels.json", b'{"info"')
+    with pytest.raises(UserError, match="not valid JSON"):
+        read_catalog(config)
 
 
 def test_exports_side_by_side_each_mean_their_own_images(tmp_path):
