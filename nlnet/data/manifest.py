@@ -39,12 +39,14 @@ class Manifest:
         channels: The images' channel count.
         held_out_groups: Hashes of the drives, patients and such that validation uses.
         samples: Thumbnails of a few records, to test whether names still mean the same pictures.
+        mask_folders: Hashes of the masks' folders under data.path, to tell them from later ones.
     """
 
     records: np.ndarray
     channels: int
     held_out_groups: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"))
     samples: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, SAMPLE))
+    mask_folders: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, "<u8"))
 
     def digest(self, split: str) -> str:
         """A hash that is equal for two runs if that split has the same images and labels."""
@@ -70,6 +72,7 @@ class Manifest:
                 int(arrays["channels"]),
                 arrays["held_out_groups"],
                 arrays["samples"],
+                arrays["mask_folders"],
             )
         except Exception as error:  # zipfile and NumPy each raise their own kinds.
             raise UserError(

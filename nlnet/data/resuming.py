@@ -49,6 +49,7 @@ def split_as_recorded(table: Table, manifest: Manifest, training: bool) -> Assig
         manifest,
         records=np.concatenate([_updated_records(found, records, match), found[added]]),
         held_out_groups=groups,
+        mask_folders=table.mask_folders(),
     )
     return Assignment(
         rows_by_split(order, found["split"]),

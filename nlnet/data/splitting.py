@@ -54,7 +54,8 @@ def split_by_hash(
         records = describe_rows(table)[used]
         records["content"], records["split"] = table.fingerprints(used), splits[used]
         groups = hash_groups(table, np.flatnonzero(splits == VAL))
-        return Manifest(records, count, np.unique(groups), _samples(table, used, splits, count))
+        samples = _samples(table, used, splits, count)
+        return Manifest(records, count, np.unique(groups), samples, table.mask_folders())
 
     unknown = len(splits) - len(used)
     changes = [f"{unknown:,} left out as the run lacks their class"] if unknown else []

@@ -261,6 +261,15 @@ def test_a_run_of_format_1_keeps_its_reading(tmp_path):
     assert outline(open_source(config("segment", masks), None, ("0", "1"), 3)) == [3, 0, 0, 3]
 
 
+@pytest.mark.parametrize("layout", [("images/n#.png", "gt/n#.png"), ("a/n#.png", "a/n#_mask.png")])
+def test_a_run_keeps_its_masks_when_others_are_added(layout, tmp_path):
+    first = open_source(run := config("segment", make(tmp_path, *layout)))
+    make(tmp_path, "images/n#.png", "masks/n#.png")
+    stored = nlnet.config.override(run, first.settings)
+    again = open_source(stored, first.manifest, first.class_names)
+    assert again.changes == "" and str(tmp_path / "masks/n1.png") in again.unused
+
+
 def test_a_class_called_valid_is_no_split(tmp_path):
     make(tmp_path, "valid/#.png", "invalid/#.png")
     assert outline(read_catalog(config("classify", tmp_path, val_fraction=0.001))) == [4, 2, 0, 0]

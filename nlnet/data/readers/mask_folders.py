@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from nlnet.data.fingerprints import hash_name
 from nlnet.data.readers import listing, mask_patterns, pairing, patterns, voc
 from nlnet.data.readers.choices import LayoutError, choose
 from nlnet.data.readers.mask_patterns import Candidate
@@ -35,7 +36,7 @@ def read(path: str, options: ReadOptions) -> MaskTable:
     names = [name for name in listing.list_names(path) if listing.is_decodable(name)]
     texts = layout.images, layout.masks
     if not any(texts):
-        return MaskTable(_read_unaided(path, names, faults), options)
+        return MaskTable(_read_unaided(path, names, options), options)
     images, masks = texts if all(texts) else _other_half(path, names, layout)
     if options.resuming and not patterns.Pattern(patterns.relative(path, images), names).matches:
         # A run knows its images wherever they are now, so only their names have to fit.
@@ -59,9 +60,11 @@ def has_image_folder(path: str) -> bool:
     return bool(pairing.subfolder(path, *_IMAGE_FOLDERS))
 
 
-def _read_unaided(root: str, names: list[str], faults: Faults) -> _Splits:
-    top, known = Folder.of(names), len(faults.messages)
-    pairs, is_ambiguous = _choose_pairs(top)
+def _read_unaided(root: str, names: list[str], options: ReadOptions) -> _Splits:
+    top, faults, known = Folder.of(names), options.faults, len(options.faults.messages)
+    recorded = set(options.manifest.mask_folders.tolist() if options.manifest else ())
+    own = {folder for folder in top.walk() if folder.files and hash_name(folder.path) in recorded}
+    pairs, is_ambiguous = _choose_pairs(top, own)
     if not pairs and (exported := voc.read_export(root, top, faults)) is not None:
         return exported
     splits = _pair_folders(root, pairs, faults) if pairs else _pair_beside(root, names, faults)
@@ -137,16 +140,23 @@ def _no_layout(root: str, top: Folder) -> str:
     return f"{root} has no {missing} folder, and is in no other layout that needs no setting."
 
 
-def _choose_pairs(top: Folder) -> tuple[list[_FolderPair], bool]:
-    """One pair of folders for each split, and whether there were more."""
+def _choose_pairs(top: Folder, own: set[Folder]) -> tuple[list[_FolderPair], bool]:
+    """One pair of folders for each split, and whether there were more.
 
-    def rank(outer: _FolderPair, inner: _FolderPair) -> tuple[int, bool]:
-        """Puts the usual layouts first, so that a folder added later changes no run's reading."""
+    `own` are the folders that an existing run's masks are in. Others added later do not win.
+    """
+
+    def is_own(pair: _FolderPair) -> bool:
+        return pair.masks is not None and not own.isdisjoint(pair.masks.walk())
+
+    def rank(outer: _FolderPair, inner: _FolderPair) -> tuple[bool, int, bool]:
         is_plain = any(map(listing.plain_split, inner.images.path.split("/")))
-        return outer.images.path.count("/"), not is_plain
+        return not is_own(inner), outer.images.path.count("/"), not is_plain
 
     nested = [(outer, inner) for outer in _folder_pairs(top) for inner in _inner_splits(outer)]
     found = [inner for _, inner in sorted(nested, key=lambda each: rank(*each))]
+    if own and not any(map(is_own, found)):  # The run has another layout.
+        return [], False
     chosen: dict[str, _FolderPair] = {}
     for pair in found:
         chosen.setdefault(pair.split or "train", pair)

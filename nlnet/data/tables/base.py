@@ -51,6 +51,10 @@ class Table(abc.ABC):
         """The paths of all images and masks, to tell which files in the data are unused."""
         return (each for row in self.rows for each in row[:2] if isinstance(each, str))
 
+    def mask_folders(self) -> np.ndarray:
+        """The manifest's field of that name."""
+        return np.zeros(0, np.uint64)
+
     def hash_key(self, row: Row) -> str:
         """The text whose hash decides whether a new run holds the row out."""
         return row.name if row.group is None else row.group

@@ -1,6 +1,7 @@
 """Tables whose images are files."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
@@ -64,6 +65,12 @@ class FileTable(Table):
 
     def paths(self, indices: np.ndarray) -> list[str]:
         return [self.rows[index].image for index in indices.tolist()]
+
+    def mask_folders(self) -> np.ndarray:
+        start = os.path.join(self.options.root, "")
+        paths = (row.target.removeprefix(start) for row in self.rows if isinstance(row.target, str))
+        folders = sorted({path[: path.rfind("/") + 1] for path in paths})
+        return np.fromiter(map(fingerprints.hash_name, folders), np.uint64)
 
     def fingerprints(self, indices: np.ndarray) -> np.ndarray:
         hashes = np.array(inspect_all(self.paths(indices), self.scanner.fingerprint), np.uint64)
