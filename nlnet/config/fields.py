@@ -60,6 +60,7 @@ _COMMON = {
     "data.tfds_name": Field(str, "", "The TensorFlow Datasets name, for source tfds or auto"),
     "data.image_size": Field(int, 224, "What the network sees: the side of a square, or HEIGHT,WIDTH", between(1, MAX_IMAGE_SIZE), pair=True),
     "data.value_range": Field(float, None, "LOW,HIGH become black and white in files of more than 8 bits; one pair, or one for each channel. None measures the training data", FINITE, many=True, words=("dtype", "per_file")),
+    "data.legacy_tiff": Field(bool, None, "Read TIFFs as runs of format 1 do: only the first page, and infrared that is marked as alpha as transparency"),
     "data.layout": Field(str, None, "Which reading of data.path to use where it has several; None works it out", one_of("folders", "coco", "labelme", "yolo", "csv")),
     "data.images": Field(str, "", "A folder or a glob pattern under data.path that holds the images"),
     "data.labels": Field(str, "", "A CSV or a COCO file under data.path"),

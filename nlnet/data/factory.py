@@ -176,7 +176,11 @@ def _options(config: Config, **others: Any) -> ReadOptions:
     given = {name: value for name in names if (value := config.data.get(name)) is not None}
     masks = MaskOptions.from_config(config) if task_info(config).target == "mask" else None
     options = ReadOptions(
-        masks, root=config.data.path, layout=Layout(**given), value_range=config.data.value_range
+        masks,
+        root=config.data.path,
+        layout=Layout(**given),
+        value_range=config.data.value_range,
+        legacy_tiff=bool(config.data.legacy_tiff),
     )
     return dataclasses.replace(options, **others)
 

@@ -28,7 +28,7 @@ def migrate_config(stored: dict[str, Any], path: epath.Path) -> dict[str, Any]:
         stored |= {"training_digest": "", "validation_digest": "", "relative_data_path": ""}
         stored["replaced_settings"] = {}
         # These keep the split, the pixels and the mask ids that the run was trained with.
-        stored["data"] |= {"stratify": False, "value_range": "dtype"}
+        stored["data"] |= {"stratify": False, "value_range": "dtype", "legacy_tiff": True}
         if "colors" in stored["data"]:
             stored["data"]["mask_encoding"] = "format1"
     return stored

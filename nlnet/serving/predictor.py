@@ -65,7 +65,8 @@ class Predictor:
         self._answers = create_answers(run.config, run.metadata.class_names)
         # The engine brings its own copy of the weights.
         model = self.model if engine.precision == "float32" else run_model(run, engine.precision)
-        pixels = PixelReader(run.metadata.channels, value_range_of(run.config))
+        first_page = bool(run.config.data.legacy_tiff)
+        pixels = PixelReader(run.metadata.channels, value_range_of(run.config), first_page)
         self._network = BatchedNetwork(engine, model, self._answers.preprocess, pixels, batch_size)
         self._trained_with_flips = run.config.data.flip
         logger.info("Predicting with step %d on %s", chosen.step, engine.describe())

@@ -8,10 +8,10 @@ import pytest
 import tifffile
 from PIL import Image
 
-from nlnet.data import ranges, read_catalog
+from nlnet.data import Shard, open_source, ranges, read_catalog
 from nlnet.data.decoding.images import is_image, read_header, read_image, read_values
 from nlnet.data.decoding.inspection import complaints, inspect
-from nlnet.data.preprocess import to_8_bits
+from nlnet.data.preprocess import Preprocess, to_8_bits
 from nlnet.errors import UserError
 from tests.data.helpers import configure, encoded, noise, photo, png, write, zeroed_scan_header
 
@@ -199,6 +199,21 @@ def test_infrared_marked_as_alpha_does_not_fade_rgb_but_transparency_does(tmp_pa
     alpha = with_corner(np.full((24, 32), 255, np.uint8), 0)
     cut_out = write(tmp_path / "b", encoded(np.dstack([PHOTO, alpha]), "TIFF"))
     np.testing.assert_array_equal(read_image(cut_out), with_corner(PHOTO.copy(), 255))
+
+
+def test_legacy_tiffs_are_the_first_page_unturned_and_faded_by_any_alpha(tmp_path):
+    paths = [write(tmp_path / str(n % 2) / f"{n}.tif") for n in (0, 2, 4, 1)]
+    wide, infrared = PHOTO * np.uint16(257), np.full((24, 32), 51, np.uint8)
+    tifffile.imwrite(paths[0], np.stack([PHOTO, PHOTO[::-1]]), imagej=True)
+    tifffile.imwrite(paths[1], np.stack([wide, wide[::-1]]))
+    tifffile.imwrite(paths[2], wide, extratags=[(274, "H", 1, 6)])
+    write(paths[3], encoded(np.dstack([PHOTO, infrared]), "TIFF"))
+    config = configure(path=tmp_path, val_fraction=0.0, value_range="dtype", legacy_tiff=True)
+    found = open_source(config, None, ("0", "1"), 3).splits["train"]
+    [batch] = found.evaluation_batches(4, Shard())
+    expected = Preprocess.from_config(config).array(PHOTO)
+    np.testing.assert_array_equal(batch.images[:3], [expected] * 3)
+    np.testing.assert_allclose(batch.images[3], 0.2 * expected + 0.8 * 255, atol=1.5)
 
 
 JPEG = encoded(noise(96, 96), "JPEG", quality=95)

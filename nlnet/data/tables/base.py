@@ -142,6 +142,7 @@ class ReadOptions:
     layout: Layout = Layout()
     value_range: tuple[float, ...] | str | None = None  # data.value_range
     manifest: Manifest | None = None  # that run's, to tell its images from later namesakes
+    legacy_tiff: bool = False  # data.legacy_tiff
 
     @property
     def resuming(self) -> bool:

@@ -1,6 +1,7 @@
 """Tables whose images are files."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
@@ -61,7 +62,7 @@ class FileTable(Table):
     ) -> None:
         super().__init__(splits, class_names)
         self.options = options
-        self.scanner = FileScanner()
+        self.scanner = FileScanner(functools.partial(inspect, first_page=options.legacy_tiff))
 
     def paths(self, indices: np.ndarray) -> list[str]:
         return [self.rows[index].image for index in indices.tolist()]
@@ -77,13 +78,17 @@ class FileTable(Table):
         return hashes + np.fromiter((self.rows[i].tile or 0 for i in indices.tolist()), np.uint64)
 
     def count_channels(self, indices: np.ndarray) -> int:
-        return count_channels(self.paths(indices), self.scanner.info)
+        return count_channels(self.paths(indices), self.scanner.info, self.options.legacy_tiff)
 
     def pixel_reader(self, indices: Mapping[str, np.ndarray], channels: int) -> PixelReader:
         """Measures the value range on "train" unless it is given, and reports misfit bands."""
         training = self.paths(indices["train"]) if "train" in indices else []
         pixels = PixelReader.measure(
-            training, channels, self.options.value_range, self.scanner.info
+            training,
+            channels,
+            self.options.value_range,
+            self.scanner.info,
+            self.options.legacy_tiff,
         )
         self.settings["data.value_range"] = pixels.value_range
         for rows in indices.values():

@@ -42,7 +42,7 @@ class MaskTable(FileTable):
         """`class_names` are the reader's own, if it has any. A class table overrides them."""
         assert options.masks
         super().__init__(splits, options.class_names, options)
-        if format is ImageFormat and volumes.has_volumes(self.rows):
+        if format is ImageFormat and volumes.has_volumes(self.rows, options.legacy_tiff):
             format = volumes.VolumeFormat
         self._faults, self._masks, self._class_table = options.faults, options.masks, None
         if options.root and not format.has_final_ids and self._masks.kind != "format1":
@@ -50,7 +50,7 @@ class MaskTable(FileTable):
             self._class_table = class_tables.find(options.root, examples)
         if self._class_table and not self.class_names:
             self._masks, class_names = self._masks.with_table(self._class_table), ()
-        self.format = format(self._masks)
+        self.format = format(self._masks, first_page=options.legacy_tiff)
         self.scanner = FileScanner(self.format.inspect)
         if not self.class_names:
             self.class_names = (
