@@ -13,7 +13,7 @@ def get_config(variant: str = "tsc_net") -> nlnet.config.Config:
     config.model.name = variant
 
     config.data.image_size = 256
-    config.data.flip = True  # Not in the paper. Turn it off if a class means left or right.
+    config.data.flip = None  # On, unlike in the paper. Set False if a class means left or right.
     config.data.cache_gb = 1.0
 
     config.train.batch_size = 4

@@ -68,7 +68,7 @@ class Predictor:
         first_page = bool(run.config.data.legacy_tiff)
         pixels = PixelReader(run.metadata.channels, value_range_of(run.config), first_page)
         self._network = BatchedNetwork(engine, model, self._answers.preprocess, pixels, batch_size)
-        self._trained_with_flips = run.config.data.flip
+        self._trained_with_flips = run.config.data.flip is not False
         logger.info("Predicting with step %d on %s", chosen.step, engine.describe())
 
     def predict(self, images: Any, top_k: int = 1, tta: bool = False) -> dict[str, Any]:

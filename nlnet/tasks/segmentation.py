@@ -40,7 +40,7 @@ class Segmentation(Task):
     def augment(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         data = self.config.data
         images, masks, noise = batch["image"], batch["label"], batch["noise"]
-        if data.flip:
+        if data.flip is not False:
             coins = uniform(noise, "flip", 1)
             images, masks = augmentation.flip(images, coins), augmentation.flip(masks, coins)
         if data.color_jitter:

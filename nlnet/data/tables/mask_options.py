@@ -37,6 +37,7 @@ class MaskOptions:
     ignore_label: int = WHITE
     colors: tuple[int, ...] = ()  # as 0xrrggbb
     tile_size: int = 0
+    flip: bool | None = None
     table_colors: tuple[int, ...] = ()  # Unlike `colors`, they apply only if the masks show them.
 
     @classmethod
@@ -48,7 +49,9 @@ class MaskOptions:
             raise UserError(f"data.colors does not apply with data.mask_encoding={kind}.")
         colors = tuple(int(each[-6:], 16) for each in data.colors)
         names = tuple(data.class_names)
-        return cls(kind, data.num_classes, names, data.ignore_label, colors, data.tile_size)
+        return cls(
+            kind, data.num_classes, names, data.ignore_label, colors, data.tile_size, data.flip
+        )
 
     def class_names(self, known: tuple[str, ...] = ()) -> tuple[str, ...]:
         """The config's names, else the reader's, else the ids. Empty if nothing gives a number."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from nlnet.data.decoding.masks import MaskEncoding
 from nlnet.data.decoding.pixels import PixelReader
+from nlnet.data.decoding.volumes import is_nifti
 from nlnet.data.readers import class_tables
 from nlnet.data.source import Examples
 from nlnet.data.tables import volumes
@@ -44,6 +45,8 @@ class MaskTable(FileTable):
         super().__init__(splits, options.class_names, options)
         if format is ImageFormat and volumes.has_volumes(self.rows, options.legacy_tiff):
             format = volumes.VolumeFormat
+        if options.masks.flip is None and self.rows and is_nifti(self.rows[0].image):
+            self.settings["data.flip"] = False  # A scan's left and right are the patient's.
         self._faults, self._masks, self._class_table = options.faults, options.masks, None
         if options.root and not format.has_final_ids and self._masks.kind != "format1":
             examples = [rows[0].target for rows in splits.values() if rows]

@@ -39,7 +39,7 @@ def test_config_has_the_papers_recipe_for_every_model(name):
         assert (train.optimizer, train.schedule) == ("adadelta", "constant")
         assert (train.learning_rate, train.momentum, train.weight_decay) == (1, 0.9, 0)
         assert (train.batch_size, train.epochs, data.image_size) == (4, 100, 256)
-        assert (data.flip, data.scale, data.color_jitter) == (name == "segment", 1, 0)
+        assert (data.flip is not False, data.scale, data.color_jitter) == (name == "segment", 1, 0)
 
 
 def test_voc_follows_its_lists_and_ignores_borders(tmp_path):

@@ -288,3 +288,9 @@ def test_measuring_holds_few_volumes_at_a_time(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 6 * values.nbytes
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("given", "found"), [(None, False), (True, None)])
+def test_scans_are_mirrored_only_if_the_user_asks(tmp_path, given, found):
+    catalog, *_ = read(write_scans(tmp_path, [IDS * 100]), flip=given)
+    assert catalog.settings.get("data.flip") == found
