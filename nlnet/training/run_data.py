@@ -5,7 +5,7 @@ import logging
 from nlnet import data
 from nlnet.config import Config
 from nlnet.errors import UserError
-from nlnet.runs import Run
+from nlnet.runs import Run, storage
 from nlnet.runs.run import MANIFEST
 
 logger = logging.getLogger(__name__)
@@ -13,6 +13,11 @@ logger = logging.getLogger(__name__)
 
 def open_run_data(run: Run, config: Config, training: bool) -> data.Source:
     """`config` is the run's, perhaps with a new data.path. Logs how the files have changed."""
+    if config.data.path and not storage.as_path(config.data.path).exists():
+        raise UserError(
+            f"There is no folder or file {config.data.path}. "
+            "If the run's data has moved, give its new place as --config.data.path."
+        )
     metadata, manifest = run.metadata, _read_manifest(run)
     source = data.open_source(
         config, manifest, metadata.class_names, channels=metadata.channels, training=training

@@ -45,6 +45,8 @@ def test_moved_renamed_and_added_files_are_scored_as_before(trained, moved, capl
 
 def test_data_that_moved_elsewhere_needs_only_its_new_path(trained, moved):
     photos = (moved / "photos").rename(moved / "elsewhere")
+    with pytest.raises(UserError, match=r"--config\.data\.path"):
+        nlnet.evaluate(moved / "run")
     assert nlnet.evaluate(moved / "run", overrides={"data.path": photos}) == trained[1]
     assert train(moved / "run", photos, steps=5)["step"] == 5
     assert Run.open(moved / "run").config.data.path == str(photos)
