@@ -296,10 +296,10 @@ def _own_limits(images: Any, xp: Any) -> tuple[Any, Any]:
     count = math.prod(sides) // step // round(1 / TAIL) + 1
     sample = xp.transpose(xp.reshape(images, [batch, -1, channels])[:, ::step], (0, 2, 1))
     sample = sample.astype("float32") if xp is np else sample
-    is_data = _is_data(sample, xp)
+    is_valid = is_data(sample, xp)
 
     def largest(values: Any) -> tuple[Any, Any]:
-        values = xp.where(is_data, values, -HUGE)
+        values = xp.where(is_valid, values, -HUGE)
         if xp is np:
             return values.max(-1), np.partition(values, -count)[..., -count]
         top = xp.math.top_k(values, count).values
@@ -313,18 +313,18 @@ def _own_limits(images: Any, xp: Any) -> tuple[Any, Any]:
     return xp.reshape(low, shape), xp.reshape(high, shape)
 
 
-def _is_data(values: Any, xp: Any = np) -> Any:
+def is_data(values: Any, xp: Any = np) -> Any:
     """False for NaN, infinities and the usual no-data values."""
-    is_data = xp.abs(values) < np.float32(HUGE)
+    is_valid = xp.abs(values) < np.float32(HUGE)
     for fill in FILL_VALUES:
-        is_data &= values != np.float32(fill)
-    return is_data
+        is_valid &= values != np.float32(fill)
+    return is_valid
 
 
 def _scale_by_type(values: np.ndarray, name: str) -> np.ndarray:
     white = 1 if values.dtype.kind in "fb" else 65535
     if not 0 <= values.min() <= values.max() <= white:
-        data = values[_is_data(values)].astype(np.float64)
+        data = values[is_data(values)].astype(np.float64)
         is_outside = (data < -0.25) | (data > 4 * white)  # A brighter image is only clipped.
         if white == 1:
             is_outside &= data > data.min(initial=0)  # One negative value stands for no data.

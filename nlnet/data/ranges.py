@@ -1,4 +1,4 @@
-"""Measures the range of values that gives data of more than 8 bits its contrast."""
+"""Measures the value range that gives data of more than 8 bits its contrast."""
 
 import itertools
 import math
@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nlnet.data.preprocess import DTYPE, FILL_VALUES, FULL_16_BITS, HUGE, TAIL, ValueRange
+from nlnet.data.samples import Sample, ground
 from nlnet.errors import UserError
 
 MAX_IMAGES = 256  # that are decoded to measure a data set
-_SAMPLE_VALUES, _MIN_SAMPLE_PIXELS = 1 << 15, 256  # of one image
 _MARGIN = 0.25  # how far the range reaches into the tails, relative to the rest
 _MIN_FILL = 0.5  # A range suits the channels that fill this share of it.
 _USUAL_RANGES = ((0.0, 1.0), (0.0, 255.0), FULL_16_BITS)
@@ -18,22 +18,26 @@ _LARGE_FILL_VALUE = 9999  # From here on, any highest value may stand for no dat
 _OTHER_SCALE = 50  # Floats this many times smaller than the integers beside them are refused.
 # One image in 20 may be an outlier, if it lies three times the others' range beyond that range.
 _IMAGES_PER_OUTLIER, _OUTLIER_DISTANCE, _MIN_IMAGES_FOR_OUTLIERS = 20, 3, 5
+# A ground is no picture if it spans at most 20 times its noise, or a 20th of its objects' height.
+_PLAIN_GROUND = 20
 
 
-def choose(samples: Mapping[str, np.ndarray]) -> ValueRange:
+def choose(samples: Mapping[str, Sample]) -> ValueRange:
     """A data set's `data.value_range`, from the `sample` of named images of more than 8 bits.
 
     It is "dtype" if there are none, if they are 8-bit pixels in a wider type, or if they fill their
     types' ranges and have no gaps.
     """
-    if all(map(holds_8_bits, samples.values())):  # They must match 8-bit files in `predict`.
-        return DTYPE
-    floats = {name: each for name, each in samples.items() if each.dtype.kind == "f"}
+    if all(holds_8_bits(each.pixels) for each in samples.values()) and not _has_wide_objects(
+        samples
+    ):
+        return DTYPE  # They must match 8-bit files in `predict`.
+    floats = {name: each for name, each in samples.items() if each.pixels.dtype.kind == "f"}
     integers = {name: each for name, each in samples.items() if name not in floats}
     kinds = [(floats, _USUAL_RANGES[0]), (integers, FULL_16_BITS)]
     found = [(measure(list(kind.values())), usual, kind) for kind, usual in kinds if kind]
     if all(
-        limits == usual and all(_lies_within(each, usual) for each in kind.values())
+        limits == usual and all(_lies_within(each.pixels, usual) for each in kind.values())
         for limits, usual, kind in found
     ):
         return DTYPE
@@ -63,19 +67,7 @@ def spread(total: int, count: int = MAX_IMAGES) -> list[int]:
     return [(2 * index + 1) * total // (2 * count) for index in range(count)]
 
 
-def sample(values: np.ndarray, no_data: float | None = None) -> np.ndarray:
-    """A bounded [pixels, channels] sample of [..., channels]. `no_data` is masked."""
-    count = math.prod(values.shape[:-1])
-    wanted = max(_SAMPLE_VALUES // values.shape[-1], _MIN_SAMPLE_PIXELS)
-    # Not evenly spaced, which could meet one column only.
-    places = (
-        np.random.RandomState(0).randint(count, size=wanted) if count > wanted else range(count)
-    )
-    pixels = values[np.unravel_index(places, values.shape[:-1])]
-    return pixels if no_data is None else np.ma.masked_array(pixels, pixels == no_data)
-
-
-def measure(samples: Sequence[np.ndarray]) -> tuple[float, ...]:
+def measure(samples: Sequence[Sample]) -> tuple[float, ...]:
     """The value range of some images, whatever their order.
 
     Args:
@@ -86,13 +78,11 @@ def measure(samples: Sequence[np.ndarray]) -> tuple[float, ...]:
         each. Data that fills 0 to 1, 255 or 65535 gets just that.
 
     Example:
-        >>> measure([sample(np.arange(700, 1701, dtype=np.uint16)[:, None])])
+        >>> measure([sample(np.arange(700, 1701, dtype=np.uint16)[None, :, None])])
         (700.0, 1700.0)
     """
-    count = max(each.shape[-1] for each in samples)
-    filled = (np.ma.filled(each.astype(np.float64), np.nan) for each in samples)
-    by_image = [np.broadcast_to(each, (len(each), count)).T for each in filled]
-    channels = np.array([_measure_channel(images) for images in zip(*by_image, strict=True)])
+    count = max(each.pixels.shape[-1] for each in samples)
+    channels = np.array([_measure_channel(samples, index) for index in range(count)])
     known = channels[~np.isnan(channels[:, 0])]
     if not len(known):
         return _USUAL_RANGES[0]
@@ -107,13 +97,23 @@ def measure(samples: Sequence[np.ndarray]) -> tuple[float, ...]:
     return pairs[0] if len(set(pairs)) == 1 else tuple(limit for pair in pairs for limit in pair)
 
 
+def _has_wide_objects(samples: Mapping[str, Sample]) -> bool:
+    """Whether objects that the sampled pixels may have missed need more than 8 bits."""
+    objects = (
+        each.objects[~np.isnan(each.objects)].astype(each.pixels.dtype) for each in samples.values()
+    )
+    return not all(map(holds_8_bits, objects))
+
+
 def _lies_within(values: np.ndarray, limits: tuple[float, float]) -> bool:
     is_usual_type = values.dtype.kind in "uf" and not np.ma.is_masked(values)
     return is_usual_type and bool(((limits[0] <= values) & (values <= limits[1])).all())
 
 
-def _measure_channel(images: Sequence[np.ndarray]) -> tuple[float, ...]:
+def _measure_channel(samples: Sequence[Sample], index: int) -> tuple[float, ...]:
     """LOW, the two ends of the bulk of the values, and HIGH."""
+    samples = [Sample(*(part[..., index % part.shape[-1]] for part in each)) for each in samples]
+    images = [np.ma.filled(each.pixels.astype(np.float64), np.nan) for each in samples]
     images = [np.sort(each[np.abs(each) < HUGE]) for each in images]  # This drops NaN too.
     values = np.sort(np.concatenate(images))
     if not len(values):
@@ -125,8 +125,25 @@ def _measure_channel(images: Sequence[np.ndarray]) -> tuple[float, ...]:
     if start == end:  # Nearly all is background, so the rest is the picture.
         rest = data[data != start]
         start, end = np.sort([start, *_bulk(rest)])[::2] if len(rest) else (start, end)
+    darkest, brightest = _object_range(samples, data, fills)
+    start, end = min(start, darkest), max(end, brightest)
     margin = _MARGIN * (end - start)
-    return max(values[0], start - margin), start, end, min(values[-1], end + margin)
+    low, high = np.clip([values[0], values[-1]], [start - margin, end], [start, end + margin])
+    return low, start, end, high
+
+
+def _object_range(samples: Sequence[Sample], data: np.ndarray, fills: list[float]) -> np.ndarray:
+    """The range of small objects if they are the picture, and not a picture's glints or roofs."""
+    middle, width = np.median(data), np.ptp(ground(data))
+    objects = np.array([each.objects for each in samples])
+    objects[np.isnan(objects) | np.isin(objects, fills)] = middle
+    heights = np.sort((objects - middle) * [-1, 1], axis=0).clip(min=0)
+    if len(samples) >= _MIN_IMAGES_FOR_OUTLIERS:
+        usual = heights[-1 - math.ceil(len(samples) / _IMAGES_PER_OUTLIER)]
+        heights[heights > (1 + _OUTLIER_DISTANCE) * usual] = 0
+    highest, noise = heights.max(0), np.median([each.noise for each in samples])
+    is_plain = (width <= _PLAIN_GROUND * noise) | (_PLAIN_GROUND * width <= highest)
+    return middle + highest * is_plain * [-1, 1]
 
 
 def _bulk(values: np.ndarray) -> tuple[float, float]:
@@ -137,7 +154,8 @@ def _bulk(values: np.ndarray) -> tuple[float, float]:
 def _fill_values(values: np.ndarray) -> list[float]:
     """The undeclared no-data values, such as -9999, 0 or 65535: they lie far from the rest."""
     lowest, highest = values[0], values[-1]
-    others = [(lowest, lowest < 0), (0, highest > 1), (highest, highest >= _LARGE_FILL_VALUE)]
+    is_flat_top = highest >= _LARGE_FILL_VALUE and highest in values[-2:-1]
+    others = [(lowest, lowest < 0), (0, highest > 1), (highest, is_flat_top)]
     suspects = [*FILL_VALUES, *(value for value, is_suspect in others if is_suspect)]
     rest = values[~np.isin(values, suspects)]
     if not len(rest):

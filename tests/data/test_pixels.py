@@ -11,7 +11,9 @@ from PIL import Image
 from nlnet.data import Shard, open_source, ranges, read_catalog
 from nlnet.data.decoding.images import is_image, read_header, read_image, read_values
 from nlnet.data.decoding.inspection import complaints, inspect
+from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.preprocess import Preprocess, to_8_bits
+from nlnet.data.samples import sample
 from nlnet.errors import UserError
 from tests.data.helpers import configure, encoded, noise, photo, png, write, zeroed_scan_header
 
@@ -59,7 +61,7 @@ def test_the_range_comes_from_the_training_split_alone(tmp_path):
     ],
 )
 def test_data_keeps_its_contrast_whatever_lies_beside_it(values, low, high):
-    limits = ranges.choose({"a": ranges.sample(values)})
+    limits = ranges.choose({"a": sample(values)})
     black, white = to_8_bits(np.array([[low], [high]], values.dtype), "a", limits).ravel()
     assert black < 55 and white - black > 200
 
@@ -67,7 +69,7 @@ def test_data_keeps_its_contrast_whatever_lies_beside_it(values, low, high):
 def test_one_bright_file_leaves_the_others_their_contrast_and_a_dark_class_stays_dark():
     def greys(*highs):
         images = [uniform(0, high, np.uint16) for high in highs]
-        limits = ranges.choose({str(n): ranges.sample(each) for n, each in enumerate(images)})
+        limits = ranges.choose({str(n): sample(each) for n, each in enumerate(images)})
         return [to_8_bits(each, "a", limits).max() for each in images]
 
     assert min(greys(*[4095] * 7, 65535)) > 200
@@ -76,7 +78,7 @@ def test_one_bright_file_leaves_the_others_their_contrast_and_a_dark_class_stays
 
 def test_classes_that_differ_in_one_bright_value_stay_distinct():
     images = [with_corner(uniform(90, 110, np.uint16), value) for value in (20_000, 50_000)]
-    limits = ranges.measure([ranges.sample(each) for each in images])
+    limits = ranges.measure([sample(each) for each in images])
     dim, bright = (int(to_8_bits(each, "a", limits).max()) for each in images)
     assert bright - dim > 40
 
@@ -97,15 +99,15 @@ def test_a_declared_no_data_value_is_not_measured(tmp_path):
 
 def test_only_bands_that_need_it_get_their_own_range():
     bands = np.dstack([uniform(0, 21, np.uint16), uniform(500, 4001, np.uint16)])
-    np.testing.assert_allclose(ranges.measure([ranges.sample(bands)]), (0, 20, 500, 4000), atol=3)
+    np.testing.assert_allclose(ranges.measure([sample(bands)]), (0, 20, 500, 4000), atol=3)
     colours = np.dstack([uniform(0, 3000), uniform(0, 4000)])
-    np.testing.assert_allclose(ranges.measure([ranges.sample(colours)]), (0, 4000), atol=3)
+    np.testing.assert_allclose(ranges.measure([sample(colours)]), (0, 4000), atol=3)
 
 
 def test_rare_objects_on_a_flat_background_keep_their_contrast():
     values = np.zeros((40, 40, 1), np.uint16)
     values[0, :4, 0] = 1000, 2000, 3000, 4000
-    assert ranges.measure([ranges.sample(values)]) == (0, 4000)
+    assert ranges.measure([sample(values)]) == (0, 4000)
 
 
 def test_data_that_fills_its_type_is_scaled_by_the_type(tmp_path):
@@ -267,3 +269,54 @@ def test_other_formats_are_named(name, content, format, tmp_path):
     assert is_image(path)
     with pytest.raises(UserError, match=f"{name} is a {format}.* it to"):
         inspect(path)
+
+
+def star(peak, seed, ground=100):
+    """One blurred spot on a noisy ground, with a hot pixel and a patch of no data."""
+    y, x = np.ogrid[-40:88, -70:58]
+    values = np.random.default_rng(seed).normal(ground, 8, (128, 128))
+    values += peak * np.exp(-(y**2 + x**2) / 2)
+    values[9, 9], values[90:94, 90:94] = 60_000, 65535
+    return values.astype(np.uint16)[..., None]
+
+
+@pytest.mark.parametrize(("ground", "peak"), [(100, 600), (100, 30_000), (3000, -2400)])
+def test_small_objects_keep_their_brightness_but_hot_pixels_do_not(ground, peak, tmp_path):
+    stars = [star(peak / (3, 1)[n % 2], n, ground) for n in range(6)]
+    train = catalog(tmp_path, stars).splits["train"]
+    dim, bright = (int(train.image(n)[40, 70, 0]) - np.median(train.image(n)) for n in (0, 5))
+    assert abs(bright) > 160 and bright / dim == pytest.approx(3, rel=0.1)
+
+
+def test_glints_do_not_cost_a_picture_its_contrast():
+    scene = (np.linspace(0, 3000, 128)[:, None, None] + star(15_000, 0)).clip(max=65535)
+    assert ranges.measure([sample(scene)] * 6)[1] < 4000
+
+
+@pytest.mark.parametrize("other", [uniform(0, 1), uniform(0, 60_000, np.uint16)])
+def test_only_a_held_out_image_on_another_scale_is_refused(other, tmp_path):
+    usual = [uniform(0, 1000, np.uint16, seed=seed) for seed in range(2)]
+    dim, blank, cloud = (uniform(*ends, np.uint16) for ends in [(0, 5), (9e3, 9020), (1e3, 3e3)])
+    val = [dim, blank, cloud, other]
+    splits = catalog(tmp_path, [*usual, other], val, value_range=(0, 1000)).splits
+    assert [splits["val"].image(n).max() for n in range(3)] == [1, 255, 255]
+    assert splits["train"].image(1).shape == (40, 40, 3)
+    with pytest.raises(UserError, match=r"3\.tif runs from .*value_range=0,1000 would"):
+        splits["val"].image(3)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_wide_white_is_zero_tiffs_are_inverted_except_in_format_1(order, tmp_path):
+    values, path = uniform(0, 65535, np.uint16), tmp_path / "a.tif"
+    tifffile.imwrite(path, values[..., 0], photometric="miniswhite", byteorder=order)
+    np.testing.assert_array_equal(PixelReader(1).read(path), 255 - (values >> 8))
+    np.testing.assert_array_equal(PixelReader(1, first_page=True).read(path), values >> 8)
+
+
+@pytest.mark.parametrize("codec", ["jp2", "j2k"])
+def test_16_bit_colour_jpeg_2000_keeps_its_low_bytes(codec, tmp_path):
+    values = uniform(0, 4095, np.uint16, 3)
+    path = write(tmp_path / "a.jp2", imagecodecs.jpeg2k_encode(values, 0, codecformat=codec))
+    assert not read_header(path).is_8_bit
+    np.testing.assert_array_equal(read_values(path).bands, values)
+    np.testing.assert_array_equal(read_image(path, first_page=True), Image.open(path))

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from nlnet.data import ranges
+from nlnet.data import range_check
 from nlnet.data.preprocess import ValueRange, to_8_bits
+from nlnet.data.samples import Sample, sample, sample_pixels
 from nlnet.errors import UserError
 
 
@@ -36,12 +37,19 @@ class Values(NamedTuple):
         is_16_bit = alpha.max() > 255 or (alpha.dtype == np.uint16 and not self.may_be_data)
         return 65535 if is_16_bit else 255
 
-    def sample(self, channels: int) -> np.ndarray:
-        """`ranges.sample` of what a network with these channels sees."""
-        pixels = ranges.sample(self.bands, self.no_data)
-        if not self.has_alpha or pixels.shape[-1] == channels:
-            return pixels
-        return pixels[np.asarray(pixels[:, -1]) > 0, :-1] if self.is_transparent else pixels[:, :-1]
+    def sample(self, channels: int) -> Sample:
+        """The `sample` of what a network with these channels sees."""
+        found = sample(self.bands, self.no_data)
+        if not self.has_alpha or self.bands.shape[-1] == channels:
+            return found
+        if self.is_transparent:
+            found = found._replace(pixels=found.pixels[np.asarray(found.pixels[:, -1]) > 0])
+        return Sample(*(part[..., :-1] for part in found))
+
+    def check_fit(self, name: str, value_range: ValueRange) -> None:
+        """Refuses values that are on another scale than the range."""
+        colours = self.bands[..., : self.bands.shape[-1] - self.has_alpha]
+        range_check.check_fit(sample_pixels(colours, self.no_data), name, value_range)
 
     def pixels(self, name: str, channels: int, value_range: ValueRange) -> np.ndarray:
         """uint8 [height, width, channels]."""

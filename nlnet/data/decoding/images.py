@@ -20,6 +20,7 @@ from nlnet.data.decoding.bands import Values, check_bands, over_white
 from nlnet.data.preprocess import DTYPE, ValueRange
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
+from nlnet.support.extras import import_extra
 
 Location = str | os.PathLike[str]
 
@@ -34,6 +35,8 @@ JPEG_FORMATS = ("JPEG", "MPO")
 GRAPH_REFUSAL = "Cannot decode an image: "  # starts each refusal of the in-graph decoder
 PNG_DEPTH_OFFSET = 24  # The colour type follows it.
 _JPEG_WITH_RESOLUTION = b"\xff\xd8\xff\xe0\0\x10JFIF\0\1\1\1\0\x48\0\x48\0\0"
+_JPEG_2000_START = b"\xff\x4f\xff\x51"  # of the codestream
+_JPEG_2000_DEPTH_OFFSET = 42  # from there
 _TAG = ExifTags.Base
 _TRANSPOSES = {  # what makes an image of each EXIF orientation upright
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -72,7 +75,7 @@ def read_image(
         channels: 1 for grey, 3 for RGB, or the number of bands of a multi-band TIFF.
         file: The same file, if it is already open.
         value_range: What becomes black and white if the file has more than 8 bits.
-        first_page: Whether to read only the first page of a TIFF.
+        first_page: Whether to read as format 1 did, such as only the first page of a TIFF.
 
     Returns:
         uint8 [height, width, channels], upright, with transparency laid over white.
@@ -83,14 +86,14 @@ def read_image(
     """
     name = os.fspath(path)
     with opened(path, file) as file, naming_errors(name):
-        return _pixels(_decode(file, name, first_page), name, channels, value_range)
+        return to_pixels(decode(file, name, first_page), name, channels, value_range)
 
 
 def read_values(path: Location, file: IO[bytes] | None = None, first_page: bool = False) -> Values:
     """`read_image` without any scaling or change of channels."""
     name = os.fspath(path)
     with opened(path, file) as file, naming_errors(name):
-        image = _decode(file, name, first_page)
+        image = decode(file, name, first_page)
         return image if isinstance(image, Values) else Values(np.atleast_3d(np.asarray(image)))
 
 
@@ -100,7 +103,7 @@ def from_pillow(
     """`read_image` for an image that is already open, which it leaves as it is."""
     with naming_errors(name):
         check_size(name, image.height, image.width)
-        return _pixels(_load(image), name, channels, value_range)
+        return to_pixels(_load(image), name, channels, value_range)
 
 
 def refuse_stack(name: str, slices: int) -> None:
@@ -135,7 +138,8 @@ def read_header(path: Location, file: IO[bytes] | None = None, first_page: bool 
             bands = 3 if bands == 1 else bands
             return Header("TIFF", height, width, bands, image.has_alpha, is_8_bit, slices)
         width, height = image.size
-        is_8_bit = not (_is_deep(image) or (image.format == "PNG" and png_depth(file) == 16))
+        is_wide_png = image.format == "PNG" and png_depth(file) == 16
+        is_8_bit = not (_is_deep(image) or is_wide_png or _wide_jpeg_2000_depth(image, file))
         if image.format == "TIFF":  # Its size is already upright.
             bands = len(image.mode) if image.mode in ("LA", "RGBA") else 3
             return Header("TIFF", height, width, bands, bands != 3, is_8_bit)
@@ -226,11 +230,18 @@ def open_image(file: IO[bytes], name: str, first_page: bool) -> Any:
     return image if is_lossless and described.is_one_page else described
 
 
-def _decode(file: IO[bytes], name: str, first_page: bool) -> Image.Image | Values:
+def decode(file: IO[bytes], name: str, first_page: bool) -> Image.Image | Values:
+    """An upright 8-bit picture, or else the values."""
     image = open_image(file, name, first_page)
     if isinstance(image, tiff.Tiff):
         refuse_stack(name, image.shape[0])
-        return Values(image.read()[0], image.has_alpha, True, image.no_data)
+        values = image.read(as_shown=not first_page)[0]
+        return Values(values, image.has_alpha, True, image.no_data)
+    if not first_page and (depth := _wide_jpeg_2000_depth(image, file)):
+        file.seek(0)
+        bands = import_extra("imagecodecs", "geo").jpeg2k_decode(file.read())
+        # Like Pillow's grey, fewer bits are shifted up to 16.
+        return Values(bands << max(16 - depth, 0), has_alpha=image.mode in ("LA", "RGBA"))
     if image.format in JPEG_FORMATS:
         try:
             image.load()
@@ -281,9 +292,10 @@ def _keyed(bands: np.ndarray, image: Image.Image) -> Values:
     return Values(np.dstack([bands, is_opaque * np.uint16(65535)]), has_alpha=True)
 
 
-def _pixels(
+def to_pixels(
     image: Image.Image | Values, name: str, channels: int, value_range: ValueRange
 ) -> np.ndarray:
+    """What `decode` gave, as uint8 [height, width, channels]."""
     if isinstance(image, Values):
         return image.pixels(name, channels, value_range)
     if channels in (1, 3):
@@ -319,6 +331,16 @@ def png_depth(file: IO[bytes]) -> int:
     return file.read(1)[0]
 
 
+def _wide_jpeg_2000_depth(image: Image.Image, file: IO[bytes]) -> int:
+    """The bits of a JPEG 2000 that Pillow would cut to 8, or 0 for any other image."""
+    if image.format != "JPEG2000" or _is_deep(image):
+        return 0
+    file.seek(0)
+    content = file.read()
+    depth = content[content.index(_JPEG_2000_START) + _JPEG_2000_DEPTH_OFFSET] % 128 + 1
+    return depth if depth > 8 else 0
+
+
 def _tags(image: Any) -> Any:
     return image.tag_v2
 
@@ -328,7 +350,9 @@ def _pillow_is_lossless(image: Image.Image, first_page: bool) -> bool:
     depth = max(tags.get(_TAG.BitsPerSample, (1,)))
     is_signed = 2 in tags.get(_TAG.SampleFormat, ()) and not first_page  # as in format 1
     has_all_bands = tags.get(_TAG.SamplesPerPixel, 1) == len(image.getbands())
-    return has_all_bands and not is_signed and (depth <= 8 or image.mode == "I;16")
+    is_inverted = tags.get(_TAG.PhotometricInterpretation) == tiff.WHITE_IS_ZERO and not first_page
+    is_wide_grey = image.mode == "I;16" and not is_inverted  # Pillow inverts only up to 8 bits.
+    return has_all_bands and not is_signed and (depth <= 8 or is_wide_grey)
 
 
 def _may_have_pages(image: Any) -> bool:

@@ -9,11 +9,10 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from nlnet.data.decoding import images
+from nlnet.data.decoding import images, tiff
 
 WHITE = 255
 GREY = 0x010101  # times a grey level gives its colour as 0xrrggbb
-_WHITE_IS_ZERO = 0  # a TIFF's photometric interpretation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,9 +80,9 @@ def read_mask(
         elif image.format == "TIFF":
             tags: Any = getattr(image, "tag_v2", {})
             depth = max(tags.get(ExifTags.Base.BitsPerSample, (1,)))
-            is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+            is_inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == tiff.WHITE_IS_ZERO
         if depth == 16 and len(image.getbands()) > 1:  # Pillow would keep only the high bytes.
-            return StoredMask(images.read_values(path, file).bands)
+            return StoredMask(images.read_values(path, file, first_page).bands)
         is_lossy = image.format in images.JPEG_FORMATS or _is_lossy_webp(file)
         image = images.upright(image)
         if image.mode == "P":

@@ -7,6 +7,7 @@ import numpy as np
 
 from nlnet.data.decoding import binary_masks
 from nlnet.data.decoding.mask_files import WHITE, StoredMask
+from nlnet.data.decoding.volumes import slices_hint
 from nlnet.data.source import IGNORED
 from nlnet.errors import UserError
 
@@ -105,6 +106,7 @@ def id_plane(mask: StoredMask, name: str) -> np.ndarray:
             raise UserError(
                 f"{name} is colour-coded, with the colours {listed(colors)}. "
                 "Set data.colors to each class's colour, in the order of the ids."
+                + slices_hint(name)
             )
         if mask.has_alpha and np.ptp(values[..., -1]) and not np.ptp(values[..., 0]):
             raise UserError(f"{name} is drawn in its transparency alone. Store ids as grey values.")

@@ -31,6 +31,7 @@ class PixelReader:
         value_range: The run's `data.value_range`.
         first_page: Whether to read only the first page of a TIFF.
         trusts_alpha: Whether a band that a TIFF marks as alpha is transparency, whatever it holds.
+        training_paths: Any other file is refused if it is on another scale than the range.
 
     Example:
         >>> PixelReader(13, (0, 10_000)).read("sentinel.tif").shape
@@ -41,6 +42,9 @@ class PixelReader:
     value_range: ValueRange = DTYPE
     first_page: bool = False
     trusts_alpha: bool = False
+    training_paths: frozenset[str] = dataclasses.field(
+        default=frozenset(), repr=False, compare=False
+    )
 
     @classmethod
     def measure(
@@ -56,18 +60,22 @@ class PixelReader:
             deep = {p: info for p, info in _infos(training_paths, inspect) if not info.is_8_bit}
             samples = {}
             for path, values in _decode_some(deep, legacy_tiff):
-                if (sample := values.sample(channels)).shape[-1] in (1, channels):
+                if (sample := values.sample(channels)).pixels.shape[-1] in (1, channels):
                     samples[path] = sample
             value_range = ranges.choose(samples)
-        return cls(channels, value_range, first_page=legacy_tiff, trusts_alpha=legacy_tiff)
+        known = frozenset(() if isinstance(value_range, str) else training_paths)
+        return cls(channels, value_range, legacy_tiff, legacy_tiff, known)
 
     def read(self, path: Location, file: IO[bytes] | None = None) -> np.ndarray:
         """uint8 [height, width, channels]. Pass `file` if the path is already open."""
-        with images.opened(path, file) as file:
-            if self.trusts_alpha and images.read_header(path, file, self.first_page).has_alpha:
-                values = images.read_values(path, file, self.first_page)._replace(may_be_data=False)
-                return values.pixels(os.fspath(path), self.channels, self.value_range)
-            return images.read_image(path, self.channels, file, self.value_range, self.first_page)
+        name = os.fspath(path)
+        with images.opened(path, file) as file, images.naming_errors(name):
+            image = images.decode(file, name, self.first_page)
+            if isinstance(image, Values):
+                if not (isinstance(self.value_range, str) or name in self.training_paths):
+                    image.check_fit(name, self.value_range)
+                image = image._replace(may_be_data=image.may_be_data and not self.trusts_alpha)
+            return images.to_pixels(image, name, self.channels, self.value_range)
 
     def check(self, path: str, info: ImageInfo) -> None:
         """From its header alone, refuses a file that `read` would refuse for its bands."""

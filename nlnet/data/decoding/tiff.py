@@ -10,7 +10,9 @@ import numpy as np
 from nlnet.support.extras import import_extra
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+WHITE_IS_ZERO, RGB = 0, 2  # photometric interpretations
 
+_PLANAR = 2
 _CHANNEL_AXES = "CSE"  # tifffile's letters for channels, samples and wavelengths
 _MAX_UNNAMED_CHANNELS = 16
 _OVERVIEW = 0.75  # A page whose sides are below this share of the largest page's is a preview.
@@ -68,12 +70,19 @@ class Tiff:
         """Whether the last band is marked as alpha, as infrared often is too."""
         return self.shape[3] in (2, 4) and tuple(self.page.extrasamples) in ((1,), (2,))
 
-    def read(self) -> np.ndarray:
-        """The stored values, upright and in `shape`."""
+    @property
+    def may_be_slices(self) -> bool:
+        """Whether it is planar RGB, as tifffile saves an array of three or four slices."""
+        return self.page.photometric == RGB and self.page.planarconfig == _PLANAR
+
+    def read(self, as_shown: bool = False) -> np.ndarray:
+        """The stored values, upright and in `shape`. `as_shown` makes black the lowest."""
         if len({each.shape for each in self._series}) > 1:
             raise ValueError("its pages differ in size")
         parts = [each.asarray().transpose(self._order) for each in self._series]
         values = parts[0] if len(parts) == 1 else np.stack(parts)
+        if as_shown and self.page.photometric == WHITE_IS_ZERO and self.dtype.kind in "ub":
+            values = values ^ self.dtype.type(2**self.page.bitspersample - 1)
         return np.flip(values.reshape(self.shape), self._flips)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nlnet.data.decoding.images import Location, open_file, read_header
-from nlnet.data.decoding.tiff import Tiff
+from nlnet.data.decoding.tiff import RGB, WHITE_IS_ZERO, Tiff
 from nlnet.errors import UserError
 from nlnet.runs.storage import is_remote
 from nlnet.support.extras import import_extra
@@ -22,7 +22,6 @@ NIFTI_SUFFIXES = (".nii", ".nii.gz")
 MAX_VOXELS = 1 << 30  # channels included
 
 _TIFF_SUFFIXES = (".tif", ".tiff")
-_WHITE_IS_ZERO, _RGB = 0, 2  # TIFF's photometric interpretations
 _IMAGEJ_SCALE = ("spacing", "unit", "finterval")
 _NIFTI_2_HEADER_BYTES = 540
 # The directions of slices, rows and columns in axial, coronal and sagittal views, as radiologists
@@ -95,6 +94,19 @@ def is_volume(path: Location, first_page: bool = False) -> bool:
         with contextlib.suppress(UserError):  # Reading it as a picture says what is wrong.
             return read_header(path, first_page=first_page).slices > 1
     return is_nifti(path)
+
+
+def slices_hint(path: str) -> str:
+    """For an error about a file's colours or channels: a sentence if they may be slices."""
+    with contextlib.suppress(UserError):
+        if path.lower().endswith(_TIFF_SUFFIXES):
+            with _reading(path, "TIFF"), open_file(path) as file:
+                if Tiff(file).may_be_slices:
+                    return (
+                        " It may be a stack of three or four slices, which tifffile saves as RGB. "
+                        "If so, save such stacks and their masks with photometric='minisblack'."
+                    )
+    return ""
 
 
 def open_volume(path: Location, format1: bool = False) -> Volume:
@@ -217,15 +229,15 @@ class Nifti(Volume):
 class TiffStack(Volume):
     """Depth, time and undescribed pages are slices. A single page is a stack of one."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, holds_ids: bool = False) -> None:
+        self.path, self._holds_ids = path, holds_ids
         with _reading(path, "TIFF stack"), open_file(path) as file:
             tiff = Tiff(file)
             series, self._resolution = tiff.page.parent.series[0], tiff.page.resolution
             self._metadata = tiff.page.parent.imagej_metadata or {}
         self.slice_count, self.slice_size = tiff.shape[0], tiff.shape[1:3]
-        self.channels, self.is_rgb = tiff.shape[3], tiff.page.photometric == _RGB
-        self.white_is_zero = tiff.dtype == bool and tiff.page.photometric == _WHITE_IS_ZERO
+        self.channels, self.is_rgb = tiff.shape[3], tiff.page.photometric == RGB
+        self.white_is_zero = tiff.dtype == bool and tiff.page.photometric == WHITE_IS_ZERO
         sizes = zip(series.axes, series.shape, strict=True)
         axes = {axis: size for axis, size in sizes if axis in "TZ"}
         if math.prod(axes.values()) != self.slice_count:
@@ -234,8 +246,7 @@ class TiffStack(Volume):
 
     def read(self) -> np.ndarray:
         with _reading(self.path, "TIFF stack"), open_file(self.path) as file:
-            values = Tiff(file).read()
-        return ~values if self.white_is_zero else values
+            return Tiff(file).read(as_shown=self.white_is_zero or not self._holds_ids)
 
     def as_stored(self, slices: np.ndarray) -> np.ndarray:
         return slices.reshape(self.shape + slices.shape[3:])
@@ -246,7 +257,7 @@ class TiffStack(Volume):
                 f"{self.path} is read as a stack of {self.slice_count} slices, so its mask {path} "
                 "must be a TIFF with as many. If its pages are channels, save it with the axes CYX."
             )
-        mask = open_volume(path)
+        mask = TiffStack(path, holds_ids=True)
         mask._check_is_mask()
         if mask.shape not in (self.shape, (self.slice_count, *self.slice_size)):
             raise self._other_size(mask)

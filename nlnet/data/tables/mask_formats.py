@@ -88,9 +88,12 @@ class ImageFormat(MaskFormat):
 
     def stored(self, row: Row) -> Iterator[StoredMask | np.ndarray]:
         mask = read_mask(row.target, first_page=self.first_page)
-        # Format 1 looked up the colours of a palette with its transparency laid over white.
-        on_white = self.options.kind == "format1" and self.options.colors
-        if on_white and mask.values.ndim == 2:
+        if self.options.kind != "format1":
+            yield mask
+        elif mask.is_lossy:  # Format 1 refused only JPEG.
+            yield dataclasses.replace(mask, is_lossy=read_header(row.target).format != "WEBP")
+        elif self.options.colors and mask.values.ndim == 2:
+            # It looked up the colours of a palette with its transparency laid over white.
             yield read_image(row.target, first_page=self.first_page)
         else:
             yield mask

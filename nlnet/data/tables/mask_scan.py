@@ -11,6 +11,7 @@ import numpy as np
 from nlnet.data.decoding import binary_masks, masks
 from nlnet.data.decoding.mask_files import GREY, WHITE, StoredMask, count_values, pack
 from nlnet.data.decoding.masks import MAX_CLASSES, MaskEncoding, hex_color, listed
+from nlnet.data.decoding.volumes import slices_hint
 from nlnet.data.readers.choices import choose, flags
 from nlnet.errors import UserError
 
@@ -53,14 +54,17 @@ class MaskSummary:
             ids.update({int(value): count for value, count in counts.items()})
         plain = binary_masks.without_ignored(mask, ignore_label)[0]
         look = alpha_look = _look(plain, use_alpha=False)
-        colors, ink, is_opaque = mask.color_counts(), binary_masks.ink(mask), True
+        colors = collections.Counter[int]() if mask.is_lossy else mask.color_counts()
+        ink, is_opaque = binary_masks.ink(mask), True
         if mask.has_alpha:
             alpha = mask.values[..., -1]
             alpha_look = _look(plain, use_alpha=True) if ink or not alpha.any() else Look.OTHER
             is_opaque = bool(alpha.all())
         palette = pack(mask.palette[None])[0] if mask.is_indexed else None  # type: ignore[index]
         looks = look, alpha_look, ink, is_opaque
-        return cls(name, ids, colors, *looks, palette, mask.is_lossy, mask.is_colored)
+        return cls(
+            name, ids, colors, *looks, palette, mask.is_lossy, mask.is_colored and not mask.is_lossy
+        )
 
 
 class MaskScan:
@@ -136,13 +140,15 @@ def choose_encoding(
     white_is_first = table_colors[:1] == (WHITE * GREY,)
     if count in (0, 2) and not white_is_first and (kind := _binary_kind(scan, count, ignore_label)):
         return MaskEncoding("ids" if _ones_are_black(scan) else kind, 2, ignore_label)
-    if "lossy" in scan.first and count in (0, 2) and Look.WHITE in scan.looks:
-        raise _not_all_binary(scan)
-    # Where the classes are known, a few odd masks are reported one by one when they are read.
-    few = scan.looks.total() // 4 if count else 0
+    # A few odd masks are reported one by one when they are read, along with any other faults.
+    few = scan.looks.total() // 4
     if scan.traits["lossy"] > few:
+        if count in (0, 2) and Look.WHITE in scan.looks:
+            raise _not_all_binary(scan)
         raise masks.jpeg_refusal(scan.first["lossy"])
-    if scan.traits["colored"] > (0 if table_colors else few) or _indices_mislead(scan):
+    if scan.traits["colored"] > (few if count and not table_colors else 0) or _indices_mislead(
+        scan
+    ):
         return by_table if table_colors else _by_colors(scan, count, ignore_label)
     if ignore_label == WHITE:
         _check_foreground(scan, count)
@@ -272,10 +278,17 @@ def _by_colors(scan: MaskScan, count: int, ignore_label: int) -> MaskEncoding:
         raise UserError(
             f"The masks have too many colours to be classes: {name} alone has {most:,}. Masks that "
             "were resized, blended or drawn with smooth edges must be made again."
+            + slices_hint(name)
         )
     readings = [_colors_reading(scan, count)]
-    if "colored" in scan.first:
-        raise choose(f"The masks, such as {scan.first['colored']}, are colour-coded.", readings)
+    if example := scan.first.get("colored"):
+        hint = slices_hint(example)
+        problem = (
+            f"{example} has colours.{hint}"
+            if hint
+            else f"The masks, such as {example}, are colour-coded."
+        )
+        raise choose(problem, readings)
     example = scan.first.get("other palette") or scan.suspects()[0]
     raise choose(
         f"The masks' palettes differ, as in {example}, so an index has no one colour.",

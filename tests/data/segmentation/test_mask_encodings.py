@@ -299,3 +299,18 @@ def test_another_exports_ids_follow_the_runs_names(tmp_path):
     run = config_for("segment", tmp_path / "a", val_fraction=0.0)
     found = scored(run, tmp_path / "b", ("background", "leaf", "spot"))
     np.testing.assert_array_equal(found, [2 * BOX])
+
+
+def test_format_1_reads_lossy_webp_but_no_jpeg(tmp_path):
+    content = encoded(BOXES, "WEBP")
+    found = targets(write(tmp_path, content), mask_encoding="format1", num_classes=9)
+    np.testing.assert_array_equal(found, [np.asarray(Image.open(io.BytesIO(content)))[..., 0]])
+    with pytest.raises(UserError, match="JPEG"):
+        targets(write(tmp_path, jpeg(BOXES)), mask_encoding="format1", num_classes=9)
+
+
+@pytest.mark.parametrize("odd", [BOXES, WHITE_BOX])
+def test_one_jpeg_among_ids_hides_no_other_fault(tmp_path, odd):
+    write(tmp_path, jpeg(odd), BOXES, BOXES, BOXES, BOXES[1:])
+    with pytest.raises(UserError, match=r"(?s)(?=.*0\.png is a JPEG)(?=.*4\.png is 32×31)"):
+        targets(tmp_path)

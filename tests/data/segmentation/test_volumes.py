@@ -294,3 +294,40 @@ def test_measuring_holds_few_volumes_at_a_time(tmp_path):
 def test_scans_are_mirrored_only_if_the_user_asks(tmp_path, given, found):
     catalog, *_ = read(write_scans(tmp_path, [IDS * 100]), flip=given)
     assert catalog.settings.get("data.flip") == found
+
+
+def test_raw_counts_are_refused_by_a_range_in_hounsfield_units(tmp_path):
+    with pytest.raises(UserError, match="Subtract 1024"):
+        pixels(save(tmp_path / "a.nii", by_class(24, 980, 1064)), (-1024, 1500))
+
+
+def test_a_scan_that_would_be_washed_out_is_refused_but_not_a_dim_or_blank_one(tmp_path):
+    def read_scan(values):
+        return pixels(save(tmp_path / "a.nii", values), (0, 1000))
+
+    head = np.pad(np.linspace(300, 1000, 8000).reshape(20, 20, 20), 4)
+    for factor in 5, 1 / 50:
+        with pytest.raises(UserError, match="no contrast"):
+            read_scan(head * factor)
+    blank = np.random.default_rng(0).normal(4, 0.5, head.shape)
+    assert [read_scan(each).max() for each in (head / 5, head * 1.5, head * 0)] == [51, 255, 0]
+    assert read_scan(blank).max() <= 2
+
+
+@pytest.mark.parametrize("slices", [3, 4])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_few_slices_that_were_saved_as_rgb_get_the_right_advice(tmp_path, slices):
+    for folder, count in {"images": 255, "masks": 3}.items():
+        (tmp_path / folder).mkdir()
+        tifffile.imwrite(tmp_path / folder / "a.tif", random_ids(count, (slices, 20, 24)))
+    with pytest.raises(UserError, match=r"three or four slices.*minisblack"):
+        read(tmp_path)
+
+
+def test_stacks_with_few_and_with_many_spots_share_a_range(tmp_path):
+    paths = [str(tmp_path / f"{side}.tif") for side in (3, 9)]
+    for path, side in zip(paths, (3, 9), strict=True):
+        stack = np.random.default_rng(side).normal(100, 5, (5, 64, 64)).astype(np.uint16)
+        stack[:, 9 : 9 + side, 9 : 9 + side] = 3000
+        tifffile.imwrite(path, stack)
+    assert measure_range(paths, 1)[1] == 3000
