@@ -29,7 +29,7 @@ def check_fit(
         return  # `to_8_bits` refuses it.
     distance = 0 if is_scan else _IMAGE_DISTANCE
     if all(
-        _is_washed_out(data_of(pixels[:, n % pixels.shape[-1]]), *pairs[n % len(pairs)], distance)
+        _is_washed_out(data_of(pixels[:, n % pixels.shape[-1]]), pairs[n % len(pairs)], distance)
         for n in range(max(len(pairs), pixels.shape[-1]))
     ):
         raise misfit(pixels, name, value_range)
@@ -45,7 +45,8 @@ def misfit(pixels: np.ndarray, name: str, value_range: ValueRange) -> UserError:
     )
 
 
-def _is_washed_out(values: np.ndarray, low: float, high: float, distance: float) -> bool:
+def _is_washed_out(values: np.ndarray, limits: np.ndarray, distance: float) -> bool:
+    low, high = limits
     span = high - low
     if 0 <= values.min() < values.max() <= 1 and (values % 1).any() and span >= 100:
         return True  # These are fractions, and the range is one of counts.
