@@ -197,7 +197,6 @@ def test_mask_layouts_that_need_no_setting(files, expected, tmp_path):
         (pairs("case_n#/scan.png", "case_n#/label.png"), [[3, 0, 0, 0]]),
         (pairs("it's [1]/n#_sat.png", "it's [1]/n#_mask.png"), [[3, 0, 0, 0]]),
         (pairs("@/images/n#.png", "@/masks/n#.png", "north", "south"), [[6, 0, 0, 0]]),
-        ([*pairs("a/n#.png", "a/n#_mask.png"), "a/n1_mask_1.png"], [[3, 0, 0, 1]]),
         (
             ["imagesTr/n#_0000.png", "imagesTr/n#_0001.png", "labelsTr/n#.png"],
             [[3, 0, 0, 3], [3, 0, 0, 3]],
@@ -293,10 +292,26 @@ def test_a_csv_file_that_contradicts_the_folders_is_a_second_reading(text, expec
         assert read_catalog(config("classify", tmp_path)).settings["data.layout"] == "folders"
 
 
-def test_a_csv_file_with_other_classes_counts_even_if_its_columns_are_ambiguous(tmp_path):
-    write(make(tmp_path, "a/#.png", "b/x#.png") / "a.csv", b"file,label,class\n1,u,1\nx1,v,2")
-    with pytest.raises(UserError, match="more than one way"):
-        read_catalog(config("classify", tmp_path))
+@pytest.mark.parametrize(
+    ("text", "is_rival"),
+    [
+        ("file,label,class\n1,u,1\n2,v,2\nx1,v,2", True),
+        ("file,label\n1,bénin\n2,malin\nx1,malin", True),
+        ("file,label,patient\n1,é,p\n2,é,q\nx1,b,q", True),
+        ("file,dx,sex\n1,u,f\n2,v,m\nx1,v,f", True),
+        ("file,grade,site\n1,0,1\n2,1,2\nx1,1,1", True),
+        ("file,label\n1,é\n2,é\nx1,b", False),
+        ("file,kind,author\n1,a,Al\n2,a,Bo\nx1,b,Al", False),
+        ("file,width,height\n1,640,480\n2,800,600\nx1,640,600", False),
+    ],
+)
+def test_a_csv_file_that_cannot_be_read_unaided_may_be_a_second_reading(text, is_rival, tmp_path):
+    write(make(tmp_path, "a/#.png", "b/x#.png") / "a.csv", text.encode("cp1252"))
+    if is_rival:
+        with pytest.raises(UserError, match="more than one way"):
+            read_catalog(config("classify", tmp_path))
+    else:
+        assert read_catalog(config("classify", tmp_path)).class_names == ("a", "b")
 
 
 def test_the_lists_of_an_export_give_its_splits_and_must_cover_its_masks(tmp_path):
@@ -306,6 +321,97 @@ def test_the_lists_of_an_export_give_its_splits_and_must_cover_its_masks(tmp_pat
     assert [outline(each) for each in pasted("segment", tmp_path)] == [[3, 0, 0, 0]]
     write(tmp_path / "ImageSets/Segmentation/default.txt", b"n3")
     assert outline(read_catalog(config("segment", tmp_path))) == [2, 1, 0, 0]
+
+
+def write_lists(folder, **lists):
+    for name, lines in lists.items():
+        write(folder / f"{name}.txt", lines.encode())
+
+
+@pytest.mark.parametrize(
+    ("lists", "expected"),
+    [
+        ({"train": "n1\nn2", "val": "n3"}, [2, 1, 0, 0]),
+        (
+            {"train_list": "images/n1.png masks/n1.png", "valid": r"C:\x\images\n3.jpg"},
+            [1, 1, 0, 2],
+        ),
+        ({"trainval": "n1 7\nn2 7", "test": "n3 7"}, [2, 0, 1, 0]),
+        ({"val": "n3.png", "test": "n3.png\nn2.png\ngone.png"}, [1, 1, 1, 0]),
+        ({"train": "n1", "test_notes": "Looks fine"}, [3, 0, 0, 0]),
+    ],
+)
+@pytest.mark.parametrize(("folder", "settings"), [("", {}), ("lists", {"masks": "masks"})])
+def test_lists_give_the_splits(lists, expected, folder, settings, tmp_path):
+    run = config("segment", make(tmp_path, "images/n#.png", "masks/n#.png"), **settings)
+    earlier = open_source(run)
+    write_lists(tmp_path / folder, **lists)
+    catalog = read_catalog(run)
+    assert outline(catalog) == expected
+    assert "val" not in catalog.splits or catalog.splits["val"].name(0).endswith("n3.png")
+    for source in (earlier, open_source(run)):
+        stored = nlnet.config.override(run, source.settings)
+        again = open_source(stored, source.manifest, source.class_names)
+        assert (outline(again), again.changes) == (outline(source), "")
+
+
+def test_lines_do_not_name_their_namesakes_in_other_folders(tmp_path):
+    make(tmp_path, *classes_in("train"), "test/#.png", "train/cat/a (#).png")
+    write_lists(tmp_path, val="train/cat/a (1).png 0\ndog/2\ndog/a (2)", test="1.png")
+    assert outline(read_catalog(config("classify", tmp_path))) == [7, 2, 0, 3]
+
+
+def test_lists_split_class_folders_too(tmp_path):
+    run = config("classify", make(tmp_path, *classes_in("images")))
+    write_lists(tmp_path / "meta", train="cat/1\ncat/2\ndog/1", val="cat/3\ndog/3")
+    first = open_source(run)
+    assert first.unused == {str(tmp_path / "images/dog/2.png"): "in no split's list"}
+    again = open_source(nlnet.config.override(run, first.settings), first.manifest, ("cat", "dog"))
+    assert outline(first) == outline(again) == [3, 2, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "lists", [{"train": "n1\nn2", "val": "n2"}, {"a/val": "n1", "b/val": "n2"}]
+)
+def test_lists_that_disagree_are_refused(lists, tmp_path):
+    write_lists(make(tmp_path, "images/n#.png", "masks/n#.png"), **lists)
+    assert [outline(each) for each in pasted("segment", tmp_path)] == [[3, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(("images", "masks"), [("a", "a"), ("images", "masks")])
+def test_the_masks_of_an_images_objects_are_united(images, masks, tmp_path):
+    run = config("segment", make(tmp_path, f"{images}/n#.png", f"{masks}/n#_mask.png"))
+    rows = np.arange(8)[:, None].repeat(8, 1)
+    write(tmp_path / masks / "n3_mask_1.png", np.uint8(rows == 5))
+    write(tmp_path / masks / "n3_mask_2.png", np.uint8(rows == 7))
+    catalog = read_catalog(run)
+    assert outline(catalog) == [3, 0, 0, 0]
+    assert catalog.splits["train"].target(2)[:, 0].tolist() == [1, 1, 1, 0, 0, 1, 0, 1]
+    for other, message in ((rows < 4, "the same object"), (rows * 20, "cannot be united")):
+        write(tmp_path / masks / "n3_mask_2.png", np.uint8(other))
+        with pytest.raises(UserError, match=message):
+            read_catalog(run)
+
+
+def test_a_choice_among_masks_says_what_it_leaves_out(tmp_path):
+    make(tmp_path, "images/n#.png", "masks/n#.png", "gt/n#.png")
+    with pytest.raises(UserError, match="leaving 3 other images or masks unused"):
+        read_catalog(config("segment", tmp_path))
+
+
+@pytest.mark.parametrize("folder", ["masks", "images", "labels"])
+def test_a_run_that_cannot_follow_a_renamed_folder_says_so(folder, tmp_path):
+    make(tmp_path, "images/n#.png")
+    if folder == "masks":
+        run = config("segment", make(tmp_path, "masks/n#.png"), images="images", masks="masks")
+    else:
+        write(tmp_path / "data.yaml", b"train: images\nnames: [leaf]")
+        write_lists(tmp_path / "labels", n1="0 0 0 1 0 1 1")
+        run = config("segment", tmp_path)
+    first = open_source(run)
+    (tmp_path / folder).rename(tmp_path / "other")
+    with pytest.raises(UserError, match="give it its old name and place back"):
+        open_source(nlnet.config.override(run, first.settings), first.manifest, first.class_names)
 
 
 def test_the_summary_gives_the_reasons(tmp_path):

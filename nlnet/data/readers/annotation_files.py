@@ -66,16 +66,21 @@ def peek(path: str) -> str:
     return ""
 
 
-def read_text(path: str, max_bytes: int = MAX_BYTES) -> str:
-    """UTF-8, or the UTF-16 of a spreadsheet's "Unicode text"."""
+def read_text(path: str, max_bytes: int = MAX_BYTES, lenient: bool = False) -> str:
+    """UTF-8, or the UTF-16 of a spreadsheet's "Unicode text".
+
+    With `lenient`, anything else is taken as Windows' cp1252: good enough to see what a file lists.
+    """
     content = _read_bytes(path, max_bytes)
-    with _decoding(path):
+    with contextlib.suppress(UnicodeDecodeError) if lenient else _decoding(path):
         return content.decode(json.detect_encoding(content))
+    return content.decode("cp1252", "replace")
 
 
-def read_lines(path: str) -> list[str]:
+def read_lines(path: str, lenient: bool = False) -> list[str]:
     """The distinct, non-blank lines of a text file, stripped."""
-    return list(dict.fromkeys(filter(None, map(str.strip, read_text(path).splitlines()))))
+    lines = read_text(path, lenient=lenient).splitlines()
+    return list(dict.fromkeys(filter(None, map(str.strip, lines))))
 
 
 def read_json(path: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:

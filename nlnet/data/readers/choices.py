@@ -5,6 +5,11 @@ from collections.abc import Iterable
 
 from nlnet.errors import UserError
 
+RENAME_BACK = (
+    "If that folder was renamed or moved inside data.path, give it its old name and place back: "
+    "an existing run cannot follow it."
+)
+
 
 class LayoutError(UserError):
     """The files are not in a layout that the reader knows, or can be read in several ways."""

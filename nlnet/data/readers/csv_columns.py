@@ -6,7 +6,7 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Set
 
 from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers import annotation_files, choices, listing
@@ -30,6 +30,7 @@ _HEADERS = {
         "group": "group|patient|subject|participant|case|lesion|study|scene|video|session",
     }.items()
 }
+_MEASURE = re.compile(r"-?[0-9]*[.,][0-9]+|[0-9]{3,}")  # a size or a time, and no class id
 _OPTIONAL = ("split", "group")
 _YES, _NO = ("1", "true", "yes"), ("0", "false", "no")
 
@@ -89,9 +90,9 @@ class Sheet:
         return [column for column in columns if _role(self.header[column]) == role]
 
 
-def parse(path: str, index: ImageIndex) -> Sheet:
+def parse(path: str, index: ImageIndex, lenient: bool = False) -> Sheet:
     """The header and the lines. Raises a UserError if no cell names an image."""
-    text = normalize_name(annotation_files.read_text(path))
+    text = normalize_name(annotation_files.read_text(path, lenient=lenient))
     delimiter = max(_DELIMITERS, key=lambda each: _score(text, each, path, index))
     try:
         lines = list(_lines(text, delimiter))
@@ -137,6 +138,32 @@ def find_columns(sheet: Sheet, index: ImageIndex, options: ReadOptions) -> Sheet
             if settings[role] is None and not (is_needless and role in _OPTIONAL):
                 chosen |= _only(sheet, role, found)
     return dataclasses.replace(sheet, **chosen)  # type: ignore[arg-type]
+
+
+def may_add_to(sheet: Sheet, index: ImageIndex, classes: Mapping[str, object]) -> bool:
+    """Whether a sheet whose columns are unsettled may tell more than each image's known class."""
+    columns = [column for column in range(len(sheet.header)) if sheet.values(column)]
+    files = _file_columns(sheet, columns, index)
+    columns = [at for at in columns if at not in files and len(set(sheet.values(at))) > 1]
+    if _split_columns(sheet, columns) or sheet.with_role("group", columns):
+        return True
+    labels = sheet.with_role("label", columns) or [
+        at
+        for at in _label_columns(sheet, columns)
+        if not all(map(_MEASURE.fullmatch, sheet.values(at)))
+    ]
+    known = [
+        (classes[images[0]], cells)
+        for _, cells in sheet.rows
+        for file in files[:1]
+        if len(images := index.candidates(cells[file], sheet.path)) == 1 and images[0] in classes
+    ]
+    pairs = ({(class_, cells[at]) for class_, cells in known if cells[at]} for at in labels)
+    return bool(labels) and not any(map(is_one_to_one, pairs))
+
+
+def is_one_to_one(pairs: Set[tuple[object, object]]) -> bool:
+    return len(pairs) == len(dict(pairs)) == len({second for _, second in pairs})
 
 
 def _lines(text: str, delimiter: str) -> Iterator[Line]:

@@ -4,10 +4,11 @@ import collections
 import contextlib
 import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from nlnet.data.readers import annotation_files, choices, classes, references
-from nlnet.data.readers.csv_columns import Sheet, find_columns, parse
+from nlnet.data.readers.csv_columns import Sheet, find_columns, may_add_to, parse
 from nlnet.data.tables.base import Reader, ReadOptions, Row, Table
 from nlnet.data.tables.labels import LabelTable
 from nlnet.errors import UserError
@@ -65,15 +66,10 @@ def read(path: str, options: ReadOptions) -> Table:
     return table
 
 
-def headed_labels(path: str) -> list[set[str]]:
-    """The values of each column with a header such as "label", even if `read` refuses its file."""
+def may_add(path: str, known: Mapping[str, object]) -> bool:
+    """Whether files that `read` refuses may tell more than each image's `known` class."""
     index = references.ImageIndex(path, ReadOptions(None))
-    sheets = [parse(file, index) for file in _find(index)]
-    return [
-        set(sheet.values(column))
-        for sheet in sheets
-        for column in sheet.with_role("label", list(range(len(sheet.header))))
-    ]
+    return any(may_add_to(parse(file, index, lenient=True), index, known) for file in _find(index))
 
 
 def _candidates(path: str) -> list[str]:
@@ -86,7 +82,7 @@ def _find(index: references.ImageIndex) -> list[str]:
     found = []
     for file in _candidates(index.root):
         with contextlib.suppress(UserError):
-            sheet = parse(file, index)
+            sheet = parse(file, index, lenient=True)
             varying = [at for at in range(len(sheet.header)) if len(set(sheet.values(at))) > 1]
             is_needed = index.split_of_labels(file) in ("train", "val")
             found.append((file, len(varying) > 1 or is_needed))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 
 from nlnet.data.readers import (
     arrays,
@@ -15,6 +14,7 @@ from nlnet.data.readers import (
     yolo,
 )
 from nlnet.data.readers.choices import LayoutError, choose, flags
+from nlnet.data.readers.csv_columns import is_one_to_one
 from nlnet.data.readers.patterns import NoMatchError
 from nlnet.data.tables.base import Faults, Reader, ReadOptions, Table
 from nlnet.errors import UserError
@@ -113,20 +113,15 @@ def _masks_suffice(path: str, table: Table, reader: Reader, options: ReadOptions
 
 def _class_folders_suffice(path: str, table: Table, reader: Reader, options: ReadOptions) -> bool:
     """Whether a CSV file beside class folders says nothing else about the classes."""
+    by_folder = {row.image: row.target for row in table.rows}
     try:
         listed = reader.read(path, dataclasses.replace(options, faults=Faults()))
     except UserError:
-        names = {name.lower() for name in table.class_names}
-        are_parts = len({re.sub("[0-9]+", "", name) for name in names}) == 1  # part_1, part_2
-        columns = [{x.lower() for x in column} for column in csv_labels.headed_labels(path)]
-        named = [column for column in columns if not all(map(str.isdecimal, column))]
-        return not are_parts and (not named or any(column <= names for column in named))
-    by_folder = {row.image: row.target for row in table.rows}
+        return not csv_labels.may_add(path, by_folder)
     pairs = {(by_folder.get(row.image), row.target) for row in listed.rows}
-    agree = len(pairs) == len(dict(pairs)) == len({label for _, label in pairs})
     has_groups = any(row.group is not None for row in listed.rows)
     has_splits = len(set(listed.locations.tolist())) > len(set(table.locations.tolist()))
-    return agree and not has_groups and not has_splits
+    return is_one_to_one(pairs) and not has_groups and not has_splits
 
 
 def _suffix(path: str) -> str:

@@ -5,7 +5,7 @@ import os
 import sys
 
 from nlnet.data.fingerprints import normalize_name
-from nlnet.data.readers import class_layouts, classes, listing, pairing, patterns
+from nlnet.data.readers import class_layouts, classes, listing, pairing, patterns, split_lists
 from nlnet.data.readers.choices import LayoutError, choose, flags
 from nlnet.data.readers.tree import Folder
 from nlnet.data.tables.base import UNKNOWN_CLASS, Reader, ReadOptions, Row
@@ -81,7 +81,7 @@ def _read_pattern(
             _row(os.path.join(root, name), ids[label], inner)
             for label, name, inner in sorted(entries)
         ]
-    return LabelTable(splits, names, options)
+    return LabelTable(split_lists.apply(root, splits, options), names, options)
 
 
 def _class_depths(root: str, pattern: patterns.Pattern) -> dict[str, int]:
@@ -116,7 +116,7 @@ def _read_again(root: str, folder: str, top: Folder, options: ReadOptions) -> La
     names, usable = options.class_names, {os.path.join(root, name) for name in top.all_files()}
     splits = _list_again(folder, names)
     splits = {split: [row for row in rows if row.image in usable] for split, rows in splits.items()}
-    tables = [LabelTable(splits, names, options)]
+    tables = [LabelTable(split_lists.apply(root, splits, options), names, options)]
     for text in list(class_layouts.guess(top, root, names).readings)[:1]:
         tables.append(_read_pattern(root, patterns.Pattern(text, top.all_files()), options))
     return max(tables, key=lambda table: (table.labels() != UNKNOWN_CLASS).sum())

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nlnet.data.fingerprints import hash_name
-from nlnet.data.readers import listing, mask_patterns, pairing, patterns, voc
+from nlnet.data.readers import listing, mask_patterns, pairing, patterns, split_lists, voc
 from nlnet.data.readers.choices import LayoutError, choose
 from nlnet.data.readers.mask_patterns import Candidate
 from nlnet.data.readers.tree import Folder
 from nlnet.data.tables.base import Faults, Layout, Reader, ReadOptions, Row
 from nlnet.data.tables.masks import MaskTable
+from nlnet.data.tables.united_masks import UnitedFormat
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "gt")  # in order of preference
@@ -36,7 +37,7 @@ def read(path: str, options: ReadOptions) -> MaskTable:
     names = [name for name in listing.list_names(path) if listing.is_decodable(name)]
     texts = layout.images, layout.masks
     if not any(texts):
-        return MaskTable(_read_unaided(path, names, options), options)
+        return _table(path, _read_unaided(path, names, options), options)
     images, masks = texts if all(texts) else _other_half(path, names, layout)
     if options.resuming and not patterns.Pattern(patterns.relative(path, images), names).matches:
         # A run knows its images wherever they are now, so only their names have to fit.
@@ -44,7 +45,7 @@ def read(path: str, options: ReadOptions) -> MaskTable:
         images = f"**/{name}.*" if "*" in name else "**"
     image_pattern = patterns.match(path, images, names)
     mask_pattern = patterns.match(path, masks, names, "masks", options.resuming)
-    table = MaskTable(mask_patterns.pair(path, image_pattern, mask_pattern, faults), options)
+    table = _table(path, mask_patterns.pair(path, image_pattern, mask_pattern, faults), options)
     if not all(texts):
         table.settings |= {"data.images": images} if layout.masks else {"data.masks": masks}
     return table
@@ -60,12 +61,19 @@ def has_image_folder(path: str) -> bool:
     return bool(pairing.subfolder(path, *_IMAGE_FOLDERS))
 
 
+def _table(root: str, splits: _Splits, options: ReadOptions) -> MaskTable:
+    splits = split_lists.apply(root, splits, options)
+    if any(row.more_masks for rows in splits.values() for row in rows):
+        return MaskTable(splits, options, format=UnitedFormat)
+    return MaskTable(splits, options)
+
+
 def _read_unaided(root: str, names: list[str], options: ReadOptions) -> _Splits:
     top, faults, known = Folder.of(names), options.faults, len(options.faults.messages)
     recorded = set(options.manifest.mask_folders.tolist() if options.manifest else ())
     own = {folder for folder in top.walk() if folder.files and hash_name(folder.path) in recorded}
     pairs, is_ambiguous = _choose_pairs(top, own)
-    if not pairs and (exported := voc.read_export(root, top, faults)) is not None:
+    if not pairs and (exported := voc.read_export(root, top, options)) is not None:
         return exported
     splits = _pair_folders(root, pairs, faults) if pairs else _pair_beside(root, names, faults)
     if faults.resuming:
@@ -77,7 +85,7 @@ def _read_unaided(root: str, names: list[str], options: ReadOptions) -> _Splits:
         if better or not rows:
             problem = "\n".join(faults.messages[known:][:1]) or _no_layout(root, top)
             raise _choose(root, problem, found if not rows else better)
-    used = {os.fspath(path) for row in rows for path in row[:2]} | faults.unused.keys()
+    used = {path for row in rows for path in row.files} | faults.unused.keys()
     left = [name for name in names if os.path.join(root, name) not in used]
     rivals = mask_patterns.propose(root, names, left) if len(faults.messages) == known else []
     rivals = [each for each in rivals if any(row.target not in used for row in each.rows)]
@@ -223,12 +231,7 @@ def _inner_splits(pair: _FolderPair) -> list[_FolderPair]:
 def _pair_folders(root: str, pairs: list[_FolderPair], faults: Faults) -> _Splits:
     splits = {}
     for split, *folders in pairs:
-        images, masks = (
-            pairing.with_names(
-                os.path.join(root, each.path), (os.path.join(root, n) for n in each.all_files())
-            )
-            for each in (folders[0] or Folder(), folders[1] or Folder())
-        )
+        images, masks = (pairing.named_files(root, each or Folder()) for each in folders)
         where = os.path.join(root, folders[1].path[:-1]) if folders[1] else root
         splits[split or "train"] = pairing.pair_by_name(images, masks, where, faults)
     return splits

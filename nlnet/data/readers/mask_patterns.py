@@ -35,12 +35,15 @@ class Candidate(NamedTuple):
     masks: str
     rows: list[Row]
     faults: int
+    unused: int  # files
 
     def reading(self, root: str) -> tuple[str, str]:
         image, mask = (path.removeprefix(os.path.join(root, "")) for path in self.rows[0][:2])
         description = f"For {len(self.rows):,} pairs such as {image} and {mask}"
         if self.faults:
             description += f", once {self.faults:,} without a partner are completed or moved away"
+        elif self.unused:
+            description += f", leaving {self.unused:,} other images or masks unused"
         return description, flags(images=self.images, masks=self.masks)
 
 
@@ -70,7 +73,8 @@ def try_out(root: str, images: str, masks: str, names: Sequence[str]) -> Candida
     faults = Faults()
     splits = pair(root, Pattern(images, names), Pattern(masks, names), faults)
     rows = [row for rows in splits.values() for row in rows]
-    return Candidate(images, masks, rows, len(faults.messages))
+    unused = len(names) - sum(len(row.masks) + 1 for row in rows)
+    return Candidate(images, masks, rows, len(faults.messages), unused)
 
 
 def propose(root: str, names: Sequence[str], suspects: Iterable[str]) -> list[Candidate]:

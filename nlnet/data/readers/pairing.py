@@ -9,18 +9,21 @@ from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers.annotation_files import read_lines
 from nlnet.data.readers.listing import (
     existing_folder,
+    is_picture,
     list_folders,
     list_images,
     plain_split,
     split_suffix,
     splits_of,
 )
+from nlnet.data.readers.tree import Folder
 from nlnet.data.tables.base import Faults, Row
 from nlnet.errors import UserError
 from nlnet.runs.storage import as_path, is_remote
 
-_MASK_ENDING = re.compile(r"[_. -](mask|seg|segmentation|label|labels|gt|l)$", re.IGNORECASE)
 _MASK_WORDS = ("mask", "seg", "segmentation", "label", "labels", "gt")
+_MASK_ENDING = re.compile(rf"[_. -]({'|'.join(_MASK_WORDS)}|l)$", re.IGNORECASE)
+_NUMBER = re.compile(r"[_. -]?[0-9]+$")
 _FIRST_CHANNEL = "_0000"  # nnU-Net adds it to an image's name
 _SEARCH_DEPTH = 3
 
@@ -28,7 +31,7 @@ _SEARCH_DEPTH = 3
 def pair_folders(images: str, masks: str, faults: Faults) -> list[Row]:
     """Pairs files by their path inside each folder, without the suffix. A folder may be ""."""
     named = [with_names(at, list_images(at) if at else []) for at in (images, masks)]
-    return pair_by_name(named[0], named[1], masks, faults)
+    return pair_by_name(named[0], named[1], masks, faults, unite=False)
 
 
 def pair_by_name(
@@ -36,17 +39,28 @@ def pair_by_name(
     masks: Iterable[tuple[str, str]],
     mask_folder: str,
     faults: Faults,
+    unite: bool = True,
 ) -> list[Row]:
-    """Pairs (name, path) entries. A mask's name may end in a word such as `_mask`."""
+    """Pairs (name, path) entries. A mask's name may end in a word such as `_mask`.
+
+    With `unite`, `X_mask_1` and so on become the `more_masks` of `X_mask`.
+    """
     found: dict[str, tuple[list[str], list[str]]] = collections.defaultdict(lambda: ([], []))
     masks = list(masks)
     mask_names = {name for name, _ in masks}
     for name, path in images:
         case = name.removesuffix(_FIRST_CHANNEL)
         found[case if case in mask_names and name not in mask_names else name][0].append(path)
-    image_names = set(found)
+    image_names, more = set(found), collections.defaultdict[str, tuple[str, ...]](tuple)
     for name, path in masks:
-        found[name if name in image_names else _MASK_ENDING.sub("", name)][1].append(path)
+        first = _NUMBER.sub("", name)
+        is_numbered = first != name and first in mask_names and _MASK_ENDING.search(first)
+        if name in image_names:
+            found[name][1].append(path)
+        elif unite and is_numbered and is_picture(path):
+            more[_MASK_ENDING.sub("", first)] += (path,)
+        else:
+            found[_MASK_ENDING.sub("", name)][1].append(path)
     rows = []
     for name, (image_paths, mask_paths) in sorted(found.items()):
         if not mask_paths:
@@ -62,7 +76,10 @@ def pair_by_name(
                 f"More than one image or mask is named {name}: {files}. Keep one pair."
             )
         else:
-            rows += [Row(path, mask_paths[0], name, split_suffix(path)[1]) for path in image_paths]
+            rows += [
+                Row(path, mask_paths[0], name, split_suffix(path)[1], more_masks=more[name])
+                for path in image_paths
+            ]
     return rows
 
 
@@ -111,6 +128,12 @@ def with_names(folder: str, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each path with its name: the part after `folder`, without the suffix."""
     start = len(os.path.join(folder, ""))
     return ((normalize_name(split_suffix(path[start:])[0]), path) for path in paths)
+
+
+def named_files(root: str, folder: Folder) -> list[tuple[str, str]]:
+    """`with_names` for all the files of a folder under `root`."""
+    paths = (os.path.join(root, name) for name in folder.all_files())
+    return list(with_names(os.path.join(root, folder.path), paths))
 
 
 def subfolder(folder: str, *names: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from nlnet.data.fingerprints import normalize_name
 from nlnet.data.readers import listing
-from nlnet.data.readers.choices import LayoutError
+from nlnet.data.readers.choices import RENAME_BACK, LayoutError
 
 _WILDCARD = re.compile(r"(\*\*/|\*\*|\*|\?|\[[^/\]]+\]|\{[^{}]*,[^{}]*\})")
 _REGEX = {"**/": "(?:[^/]+/)*", "**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -65,6 +65,10 @@ def match(
     pattern = Pattern(relative(root, text), names)
     for wider in _widened(relative(root, text)) if resuming else ():
         pattern = pattern if pattern.matches else Pattern(wider, names)
+    if not pattern.matches and resuming:
+        raise NoMatchError(
+            f"The run's data.{field}={text} matches nothing in {root}. {RENAME_BACK}"
+        )
     if not pattern.matches:
         example = f", such as {names[len(names) // 2]}" if names else ""
         raise NoMatchError(

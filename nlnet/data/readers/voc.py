@@ -3,7 +3,7 @@
 import os
 
 from nlnet.data.fingerprints import normalize_name
-from nlnet.data.readers import listing, pairing, patterns
+from nlnet.data.readers import listing, pairing
 from nlnet.data.readers.annotation_files import read_lines
 from nlnet.data.readers.choices import choose, flags
 from nlnet.data.readers.listing import list_images
@@ -41,20 +41,20 @@ def read(path: str, options: ReadOptions) -> MaskTable:
     return MaskTable(splits, options, CLASS_NAMES)
 
 
-def read_export(root: str, top: Folder, faults: Faults) -> dict[str, list[Row]] | None:
+def read_export(root: str, top: Folder, options: ReadOptions) -> dict[str, list[Row]] | None:
     """The pairs of a CVAT or LabelMe export under `root`, or None if there is none."""
     exports = [folder for folder in top.walk() if _mask_folder(folder)]
     if not exports:
         return None
     own_splits = listing.splits_of([folder.path for folder in exports])
-    if len(set(own_splits)) < len(exports) and not faults.resuming:
+    if len(set(own_splits)) < len(exports) and not options.resuming:
         raise choose(
             f"{root} holds several exports.",
             ((f"For {each.path}", flags(path=os.path.join(root, each.path))) for each in exports),
         )
     splits: dict[str, list[Row]] = {}
     for export, own_split in zip(exports, own_splits, strict=True):
-        for split, row in _export_rows(root, export, faults):
+        for split, row in _export_rows(root, export, options):
             splits.setdefault(split or own_split, []).append(row)
     return splits
 
@@ -65,17 +65,10 @@ def _mask_folder(export: Folder) -> str | None:
     return next(names, None) if _FOLDERS[0] in export.folders else None
 
 
-def _export_rows(root: str, export: Folder, faults: Faults) -> list[tuple[str | None, Row]]:
+def _export_rows(root: str, export: Folder, options: ReadOptions) -> list[tuple[str | None, Row]]:
+    faults = options.faults
     folders = [export.folders[name] for name in (_FOLDERS[0], _mask_folder(export)) if name]
-    images, masks = (
-        list(
-            pairing.with_names(
-                os.path.join(root, each.path),
-                (os.path.join(root, name) for name in each.all_files()),
-            )
-        )
-        for each in folders
-    )
+    images, masks = (pairing.named_files(root, each) for each in folders)
     listed = _listed_splits(os.path.join(root, export.path, "ImageSets", "Segmentation"), faults)
     if listed:
         labelled = {name for name, _ in masks}
@@ -83,13 +76,14 @@ def _export_rows(root: str, export: Folder, faults: Faults) -> list[tuple[str | 
         faults.add_unused((path for name, path in images if name not in needed), "without a mask")
         images = [(name, path) for name, path in images if name in needed]
     rows = pairing.pair_by_name(images, masks, os.path.join(root, folders[1].path), faults)
+    if options.layout.split_column == "":
+        listed = {}
     unlisted = [row.image for row in rows if row.name not in listed]
     if unlisted and any(listed.values()) and not faults.resuming:
-        texts = [patterns.escape(each.path[:-1]) for each in folders]
         raise choose(
             f"{len(unlisted):,} images with masks, such as {unlisted[0]}, are in no list in "
             "ImageSets/Segmentation. Add them to one.",
-            [("To ignore the lists", flags(images=texts[0], masks=texts[1]))],
+            [("To ignore the lists", flags(split_column=""))],
         )
     return [(listed.get(row.name), row) for row in rows]
 

@@ -56,9 +56,10 @@ def read(path: str, options: ReadOptions) -> Table:
         sources = [_label_file(image, index.root, texts) for image in images]
         if images and not any(sources):
             if split != "test":  # Test images may be there to be predicted.
-                raise UserError(
+                raise _missing_folder(
                     f"No {split} image of {file} has a label file. That of images/a.jpg is "
-                    "labels/a.txt."
+                    "labels/a.txt.",
+                    options,
                 )
             continue
         for image, source in zip(images, sources, strict=True):
@@ -122,7 +123,8 @@ def _images_by_split(
             place = _locate(entry, base if isinstance(base, str) else "", file, index.root)
             if not place:
                 if split == "train" and not drawings.options.unsplit:
-                    raise UserError(f"{file} has {key}: {entry}, which is not in {index.root}.")
+                    problem = f"{file} has {key}: {entry}, which is not in {index.root}."
+                    raise _missing_folder(problem, drawings.options)
             elif listing.is_folder(place):
                 images = listing.list_images(place)
                 splits[str(split)] += [i for i in images if i in known or index.relative(i) == i]
@@ -134,6 +136,10 @@ def _images_by_split(
         if splits[split] == splits[other]:
             splits[split] = []
     return {split: list(dict.fromkeys(images)) for split, images in splits.items()}, has_lists
+
+
+def _missing_folder(problem: str, options: ReadOptions) -> UserError:
+    return UserError(f"{problem} {choices.RENAME_BACK}" if options.resuming else problem)
 
 
 def _locate(entry: str, base: str, file: str, root: str) -> str | None:

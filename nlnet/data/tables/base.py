@@ -25,6 +25,16 @@ class Row(NamedTuple):
     suffix: str = ""
     group: str | None = None  # a drive or a patient, whose rows an automatic split keeps together
     tile: int | None = None  # set if the row is only this tile of the image
+    more_masks: tuple[str, ...] = ()  # files whose objects are added to those of `target`
+
+    @property
+    def masks(self) -> tuple[Any, ...]:
+        return self.target, *self.more_masks
+
+    @property
+    def files(self) -> list[str]:
+        """The paths of the image and its masks, where they are files."""
+        return [each for each in (self.image, *self.masks) if isinstance(each, str)]
 
 
 class Table(abc.ABC):
@@ -49,7 +59,7 @@ class Table(abc.ABC):
 
     def files(self) -> Iterable[str]:
         """The paths of all images and masks, to tell which files in the data are unused."""
-        return (each for row in self.rows for each in row[:2] if isinstance(each, str))
+        return (each for row in self.rows for each in row.files)
 
     def mask_folders(self) -> np.ndarray:
         """The manifest's field of that name."""
