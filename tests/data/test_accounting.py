@@ -318,7 +318,7 @@ def test_the_lists_of_an_export_give_its_splits_and_must_cover_its_masks(tmp_pat
     make(tmp_path, "JPEGImages/n#.jpg", "SegmentationClass/n#.png")
     write(tmp_path / "ImageSets/Segmentation/Train.txt", b"n1")
     write(tmp_path / "ImageSets/Segmentation/Validation.txt", b"n2")
-    assert [outline(each) for each in pasted("segment", tmp_path)] == [[3, 0, 0, 0]]
+    assert [outline(each) for each in pasted("segment", tmp_path)] == [[1, 1, 0, 2]]
     write(tmp_path / "ImageSets/Segmentation/default.txt", b"n3")
     assert outline(read_catalog(config("segment", tmp_path))) == [2, 1, 0, 0]
 
@@ -374,8 +374,8 @@ def test_lists_split_class_folders_too(tmp_path):
     "lists", [{"train": "n1\nn2", "val": "n2"}, {"a/val": "n1", "b/val": "n2"}]
 )
 def test_lists_that_disagree_are_refused(lists, tmp_path):
-    write_lists(make(tmp_path, "images/n#.png", "masks/n#.png"), **lists)
-    assert [outline(each) for each in pasted("segment", tmp_path)] == [[3, 0, 0, 0]]
+    write_lists(make(tmp_path, "a/n#.png", "b/x#.png"), **lists)
+    assert [outline(each) for each in pasted("classify", tmp_path)] == [[6, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(("images", "masks"), [("a", "a"), ("images", "masks")])

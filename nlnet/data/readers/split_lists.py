@@ -30,9 +30,13 @@ def apply(root: str, splits: _Splits, options: ReadOptions) -> _Splits:
     if not options.resuming:
         for other in found[1:]:
             if _split_of_rows(other, rows, options) != listed:
-                raise _refusal(f"{min(lists)} and {min(other)} split the images differently.")
+                raise _refusal(
+                    f"{min(lists)} and {min(other)} split the images differently.", options
+                )
         if has_train and 2 * len(listed) <= len(rows):
-            raise _refusal(f"The lists in {folder} name {len(listed):,} of {len(rows):,} images.")
+            raise _refusal(
+                f"The lists in {folder} name {len(listed):,} of {len(rows):,} images.", options
+            )
         if missing := sum(not named for lines in lists.values() for named in lines):
             logger.warning("Lines that name no labelled image: %s in %s.", f"{missing:,}", folder)
     result = {split: [] if split == "train" else [*each] for split, each in splits.items()}
@@ -93,7 +97,7 @@ def _split_of_rows(lists: _Lists, rows: list[Row], options: ReadOptions) -> dict
         for index in (index for named in lists[path] for index in named):
             other = first.setdefault(index, path)
             if _split_of(other) == "train" != _split_of(path) and not options.resuming:
-                raise _refusal(f"{rows[index].image} is in both {other} and {path}.")
+                raise _refusal(f"{rows[index].image} is in both {other} and {path}.", options)
     return {index: _split_of(path) for index, path in first.items()}
 
 
@@ -132,8 +136,8 @@ def _split_of(path: str) -> str:
     return listing.split_of(os.path.basename(path)) or ""
 
 
-def _refusal(problem: str) -> LayoutError:
+def _refusal(problem: str, options: ReadOptions) -> LayoutError:
     return choose(
-        f"{problem} Keep one set of lists, which names each image once.",
-        [("To ignore the lists", flags(split_column=""))],
+        f"{problem} Keep one set of lists, which names each image once, or move them away.",
+        [] if options.masks else [("To ignore the lists", flags(split_column=""))],
     )

@@ -3,7 +3,7 @@
 import os
 
 from nlnet.data.fingerprints import normalize_name
-from nlnet.data.readers import listing, pairing
+from nlnet.data.readers import listing, pairing, patterns
 from nlnet.data.readers.annotation_files import read_lines
 from nlnet.data.readers.choices import choose, flags
 from nlnet.data.readers.listing import list_images
@@ -76,14 +76,13 @@ def _export_rows(root: str, export: Folder, options: ReadOptions) -> list[tuple[
         faults.add_unused((path for name, path in images if name not in needed), "without a mask")
         images = [(name, path) for name, path in images if name in needed]
     rows = pairing.pair_by_name(images, masks, os.path.join(root, folders[1].path), faults)
-    if options.layout.split_column == "":
-        listed = {}
     unlisted = [row.image for row in rows if row.name not in listed]
     if unlisted and any(listed.values()) and not faults.resuming:
+        texts = [patterns.escape(each.path[:-1]) for each in folders]
         raise choose(
             f"{len(unlisted):,} images with masks, such as {unlisted[0]}, are in no list in "
             "ImageSets/Segmentation. Add them to one.",
-            [("To ignore the lists", flags(split_column=""))],
+            [("To read the two folders as they are", flags(images=texts[0], masks=texts[1]))],
         )
     return [(listed.get(row.name), row) for row in rows]
 
