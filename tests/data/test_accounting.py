@@ -361,6 +361,11 @@ def test_lines_do_not_name_their_namesakes_in_other_folders(tmp_path):
     assert outline(read_catalog(config("classify", tmp_path))) == [7, 2, 0, 3]
 
 
+def test_a_list_about_a_folder_that_is_not_read_is_not_used(tmp_path):
+    write_lists(make(tmp_path, *classes_in("train"), "val/images/#.png"), val="1.png cat")
+    assert [outline(each) for each in pasted("classify", tmp_path)] == [[6, 0, 0, 3]]
+
+
 def test_lists_split_class_folders_too(tmp_path):
     run = config("classify", make(tmp_path, *classes_in("images")))
     write_lists(tmp_path / "meta", train="cat/1\ncat/2\ndog/1", val="cat/3\ndog/3")

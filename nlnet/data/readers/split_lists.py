@@ -63,7 +63,7 @@ def _find(root: str, rows: list[Row], options: ReadOptions) -> list[_Lists]:
     folders = annotation_files.by_folder(root, (".txt",))
     if not any(_split_of(path) for paths in folders for path in paths):
         return []
-    wanted = ("train", "val") if _has_test_folder(root, rows) else SPLITS
+    wanted = set(SPLITS) - _splits_elsewhere(root, rows)
     index, found = _RowIndex(root, rows), []
     for paths in folders:
         # A text file of an image's name is its caption or its boxes.
@@ -83,11 +83,11 @@ def _find(root: str, rows: list[Row], options: ReadOptions) -> list[_Lists]:
     return [lists for is_exact, lists in found if is_exact] or [lists for _, lists in found]
 
 
-def _has_test_folder(root: str, rows: list[Row]) -> bool:
-    """A test list is then about that folder, whose files may be numbered as the rows are."""
+def _splits_elsewhere(root: str, rows: list[Row]) -> set[str | None]:
+    """Held-out splits with a folder of their own, whose files may have the rows' names."""
     files = {path for row in rows for path in row.files}
     others = (name for name in listing.list_names(root) if os.path.join(root, name) not in files)
-    return "test" in map(listing.split_of_path, others)
+    return set(map(listing.split_of_path, others)) - {"train"}
 
 
 def _split_of_rows(lists: _Lists, rows: list[Row], options: ReadOptions) -> dict[int, str]:
