@@ -90,7 +90,6 @@ def _from_array(array: np.ndarray, reader: PixelReader, name: str) -> np.ndarray
             "such as infrared. Give image[..., :-1] to drop it, or Image.fromarray(image) to lay "
             "the image over white."
         )
-    values.check_fit(name, value_range)
     pixels = values.pixels(name, channels, value_range)
     if bands.dtype != np.uint8 and _is_black_and_white(pixels) and np.unique(bands).size > 2:
         logger.warning("%s lies outside the run's data.value_range, %s.", name, value_range)

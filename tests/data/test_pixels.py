@@ -293,16 +293,12 @@ def test_glints_do_not_cost_a_picture_its_contrast():
     assert ranges.measure([sample(scene)] * 6)[1] < 4000
 
 
-@pytest.mark.parametrize("other", [uniform(0, 1), uniform(0, 60_000, np.uint16)])
-def test_only_a_held_out_image_on_another_scale_is_refused(other, tmp_path):
+def test_held_out_images_beyond_the_range_are_clipped(tmp_path):
     usual = [uniform(0, 1000, np.uint16, seed=seed) for seed in range(2)]
-    dim, blank, cloud = (uniform(*ends, np.uint16) for ends in [(0, 5), (9e3, 9020), (1e3, 3e3)])
-    val = [dim, blank, cloud, other]
-    splits = catalog(tmp_path, [*usual, other], val, value_range=(0, 1000)).splits
-    assert [splits["val"].image(n).max() for n in range(3)] == [1, 255, 255]
-    assert splits["train"].image(1).shape == (40, 40, 3)
-    with pytest.raises(UserError, match=r"3\.tif runs from .*value_range=0,1000 would"):
-        splits["val"].image(3)
+    val = [uniform(*ends, np.uint16) for ends in [(0, 5), (20_000, 60_000)]]
+    dim, bright = map(catalog(tmp_path, usual, val).splits["val"].image, range(2))
+    assert dim.max() <= 1
+    assert bright.min() == 255
 
 
 @pytest.mark.parametrize("order", "<>")

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from nlnet.data import range_check
 from nlnet.data.preprocess import ValueRange, to_8_bits
-from nlnet.data.samples import Sample, sample, sample_pixels
+from nlnet.data.samples import Sample, sample
 from nlnet.errors import UserError
 
 
@@ -45,11 +44,6 @@ class Values(NamedTuple):
         if self.is_transparent:
             found = found._replace(pixels=found.pixels[np.asarray(found.pixels[:, -1]) > 0])
         return Sample(*(part[..., :-1] for part in found))
-
-    def check_fit(self, name: str, value_range: ValueRange) -> None:
-        """Refuses values that are on another scale than the range."""
-        colours = self.bands[..., : self.bands.shape[-1] - self.has_alpha]
-        range_check.check_fit(sample_pixels(colours, self.no_data), name, value_range)
 
     def pixels(self, name: str, channels: int, value_range: ValueRange) -> np.ndarray:
         """uint8 [height, width, channels]."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nlnet.data import range_check, ranges
+from nlnet.data import ranges
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.decoding.volumes import Volume, is_nifti, open_volume, slices_hint
 from nlnet.data.preprocess import DTYPE, PER_FILE, TAIL, ValueRange, own_range, to_8_bits
@@ -96,7 +96,7 @@ def read_slices(volume: Volume, pixels: PixelReader) -> np.ndarray:
     """
     check_channels(volume.path, volume.channels, pixels.channels)
     values = volume.read()
-    limits = _limits(values, pixels, volume.path)
+    limits = _limits(values, pixels.value_range, volume.path)
     slices = np.empty((*values.shape[:3], pixels.channels), np.uint8)
     for index, plane in enumerate(values):
         if pixels.value_range == PER_FILE:
@@ -139,9 +139,8 @@ def _share_a_ground(samples: Sequence[np.ndarray]) -> bool:
     return bool(np.ptp(ends) < _GROUND_SPREAD * np.ptp(ends, axis=1).min())
 
 
-def _limits(values: np.ndarray, reader: PixelReader, name: str) -> ValueRange:
+def _limits(values: np.ndarray, value_range: ValueRange, name: str) -> ValueRange:
     """The range to apply to one volume."""
-    value_range = reader.value_range
     if value_range == DTYPE:
         return _by_sign(values, name) if is_nifti(name) else DTYPE
     if value_range == PER_FILE:
@@ -150,8 +149,6 @@ def _limits(values: np.ndarray, reader: PixelReader, name: str) -> ValueRange:
         return _lung_window(sample_pixels(values)) or _by_sign(values, name)
     if is_nifti(name) and values.dtype != np.uint8:
         _check_scan(sample(values), name, np.array(value_range))
-    elif name not in reader.training_paths:
-        range_check.check_fit(sample_pixels(values), name, value_range)
     return value_range
 
 
@@ -165,14 +162,30 @@ def _check_scan(scan: Sample, name: str, limits: np.ndarray) -> None:
             f"{name} seems to hold a CT's raw counts, with soft tissue near 1024, but this run's "
             "data.value_range is in Hounsfield units. Subtract 1024 from it."
         )
-    if not _may_be_hounsfield(values):  # CT windows may be narrow.
-        range_check.check_fit(scan.pixels, name, value_range, is_scan=True)
+    # CT windows may be narrow.
+    is_clipped = not _may_be_hounsfield(values) and _is_washed_out(
+        values, limits.min(), limits.max()
+    )
     extent = np.ptp(_finite(np.append(values, scan.objects))) / np.ptp(limits)
     is_blank = np.ptp(ground(values)) <= _BLANK * scan.noise.max()
     # 0 to 255 is the range of 8-bit training scans, and no window.
     is_wide = value_range == _BYTES and np.ptp(own_range(values[:, None])) > _SCAN_SPREAD * 255
-    if is_wide or (255 * extent < _MIN_GREYS and not is_blank):
-        raise range_check.misfit(scan.pixels, name, value_range)
+    is_fraction = (
+        0 <= values.min() < values.max() <= 1 and (values % 1).any() and np.ptp(limits) >= 100
+    )
+    if is_wide or is_clipped or is_fraction or (255 * extent < _MIN_GREYS and not is_blank):
+        raise UserError(
+            f"{name} runs from {values.min():g} to {values.max():g}, so data.value_range="
+            f"{','.join(f'{end:g}' for end in value_range)} would leave it no contrast. Save it on "
+            "that scale, or train with a wider range or with --config.data.value_range=per_file."
+        )
+
+
+def _is_washed_out(values: np.ndarray, low: float, high: float) -> bool:
+    """Whether nine tenths of a scan, its dark background aside, lie above the range."""
+    kept = np.mean((values > low + (high - low) / 10) & (values <= high))
+    clipped = np.mean(values > high)
+    return bool(clipped >= 9 * kept and clipped >= 0.1)
 
 
 def _by_sign(values: np.ndarray, name: str) -> tuple[float, float]:

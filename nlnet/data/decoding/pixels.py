@@ -31,7 +31,6 @@ class PixelReader:
         value_range: The run's `data.value_range`.
         first_page: Whether to read only the first page of a TIFF.
         trusts_alpha: Whether a band that a TIFF marks as alpha is transparency, whatever it holds.
-        training_paths: Any other file is refused if it is on another scale than the range.
 
     Example:
         >>> PixelReader(13, (0, 10_000)).read("sentinel.tif").shape
@@ -42,9 +41,6 @@ class PixelReader:
     value_range: ValueRange = DTYPE
     first_page: bool = False
     trusts_alpha: bool = False
-    training_paths: frozenset[str] = dataclasses.field(
-        default=frozenset(), repr=False, compare=False
-    )
 
     @classmethod
     def measure(
@@ -63,8 +59,7 @@ class PixelReader:
                 if (sample := values.sample(channels)).pixels.shape[-1] in (1, channels):
                     samples[path] = sample
             value_range = ranges.choose(samples)
-        known = frozenset(() if isinstance(value_range, str) else training_paths)
-        return cls(channels, value_range, legacy_tiff, legacy_tiff, known)
+        return cls(channels, value_range, legacy_tiff, legacy_tiff)
 
     def read(self, path: Location, file: IO[bytes] | None = None) -> np.ndarray:
         """uint8 [height, width, channels]. Pass `file` if the path is already open."""
@@ -72,8 +67,6 @@ class PixelReader:
         with images.opened(path, file) as file, images.naming_errors(name):
             image = images.decode(file, name, self.first_page)
             if isinstance(image, Values):
-                if not (isinstance(self.value_range, str) or name in self.training_paths):
-                    image.check_fit(name, self.value_range)
                 image = image._replace(may_be_data=image.may_be_data and not self.trusts_alpha)
             return images.to_pixels(image, name, self.channels, self.value_range)
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from nlnet.data import range_check, ranges
+from nlnet.data import ranges
 from nlnet.data.decoding.images import check_size
 from nlnet.data.decoding.masks import MaskEncoding, listed
 from nlnet.data.manifest import hash_bytes
 from nlnet.data.preprocess import DTYPE, PER_FILE, ValueRange, to_8_bits
 from nlnet.data.readers import classes, listing
 from nlnet.data.readers.npz import Archive
-from nlnet.data.samples import sample, sample_pixels
+from nlnet.data.samples import sample
 from nlnet.data.source import Examples
 from nlnet.data.tables.base import UNKNOWN_CLASS, Reader, ReadOptions, Row, Table
 from nlnet.data.tables.mask_options import MaskOptions, numbered
@@ -81,7 +81,6 @@ class _Arrays:
                 f"{name} is {images.dtype}, which has no usual scale. Save it like the training "
                 "images, or start a new run with data.value_range=LOW,HIGH."
             )
-        range_check.check_fit(sample_pixels(images.reshape(-1, *self.shape)), name, value_range)
         rows = images.reshape(self.count, -1)
         extremes = np.array([rows.min(1).argmin(), rows.max(1).argmax()])
         for row in extremes:

@@ -77,7 +77,7 @@ class MaskTable(FileTable):
         self.settings["data.value_range"] = value_range
         for message in volumes.misfits(training + held_out, self.scanner.info, channels):
             self._faults.add(message)
-        return PixelReader(channels, value_range, training_paths=frozenset(training))
+        return PixelReader(channels, value_range)
 
     def thumbnail(self, index: int, channels: int) -> np.ndarray | None:
         is_image = isinstance(self.format, ImageFormat)
