@@ -7,7 +7,6 @@ The engine comes first because reading a gs:// path can import Keras.
 import contextlib
 import gc
 import json
-import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from nlnet import config as configs
 from nlnet import runtime, serving
 from nlnet.config import Config
-from nlnet.errors import UserError, as_user_errors
+from nlnet.errors import UserError, as_user_errors, check_positive
 from nlnet.runs import Checkpoint, Run, storage
 
 if TYPE_CHECKING:
@@ -244,8 +243,8 @@ def _open_run(workdir: Path) -> Run:
 
 def _open_here(workdir: Path, overrides: Overrides, batch_size: int | None) -> Run:
     """Picks the engine, and opens the run with this machine's runtime in place of its own."""
-    if batch_size is not None and not (isinstance(batch_size, numbers.Integral) and batch_size > 0):
-        raise UserError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
+    if batch_size is not None:
+        check_positive("batch_size", batch_size)
     values = {"runtime.precision": "float32", **_flat(overrides)}
     data_path = values.pop("data.path", None)
     if others := [name for name in values if not name.startswith("runtime.")]:

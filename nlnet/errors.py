@@ -1,6 +1,7 @@
 """What nlnet raises."""
 
 import contextlib
+import numbers
 from collections.abc import Iterator
 
 
@@ -14,6 +15,11 @@ class Interrupted(Exception):
     def __init__(self, signal_number: int, what: str) -> None:
         super().__init__(f"{what}. The same command resumes.")
         self.exit_status = 128 + signal_number
+
+
+def check_positive(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")
 
 
 @contextlib.contextmanager

@@ -111,6 +111,13 @@ class Checkpoints:
                 logger.warning("%s Going back to the checkpoint before it, if any.", error)
         return None
 
+    def is_pending(self, step: int) -> bool:
+        """Whether the header alone shows that this step's evaluation has yet to finish."""
+        with contextlib.suppress(FileNotFoundError):  # It may just have been pruned.
+            header = self._header(step)
+            return bool(header and header.pending)
+        return False
+
     def best_step(self) -> int | None:
         """The earliest step with the highest score, even if its checkpoint is damaged."""
         scores = {step: score for step in self.steps() if (score := self._score(step)) is not None}
@@ -133,10 +140,16 @@ class Checkpoints:
     def _path(self, step: int) -> epath.Path:
         return self.folder / f"step_{step:08d}.npz"
 
-    def _score(self, step: int) -> float | None:
+    def _header(self, step: int) -> Checkpoint | None:
+        """The checkpoint without its arrays, or None if that much cannot be read."""
         path = self._path(step)
         with path.open("rb") as file, contextlib.suppress(DamagedCheckpoint):
-            return _parse(file, path, header_only=True).score
+            return _parse(file, path, header_only=True)
+        return None
+
+    def _score(self, step: int) -> float | None:
+        if header := self._header(step):
+            return header.score
         # zipfile reports a failed read as damage too, and only a whole read tells the two apart.
         try:
             return self._load(step).score

@@ -177,11 +177,11 @@ def _pop_metadata(stored: dict[str, Any]) -> RunMetadata:
 
 
 def _changes(earlier: Config, config: Config) -> list[str]:
-    """The fields that differ and must not. One left at None agrees with any stored value."""
+    """The fields that differ and must not. `Run.complete` has filled in those left open."""
     if config.task != earlier.task:
         return [f"task: was {earlier.task}, now {config.task}"]
     before, now = flatten(earlier), flatten(config)
-    fixed = [name for name in now if not name.startswith(_MAY_CHANGE) and now[name] is not None]
+    fixed = [name for name in now if not name.startswith(_MAY_CHANGE)]
     if bool(earlier.model.file) != bool(config.model.file):
         fixed.append("model.file")
     if _has_moved(before.get("model.weights", ""), now.get("model.weights", "")):

@@ -3,16 +3,15 @@
 import copy
 import functools
 import logging
-import numbers
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from nlnet.config import Config, defaults
+from nlnet.config import Config, runtime_settings
 from nlnet.data.decoding.pixels import PixelReader
 from nlnet.data.preprocess import value_range_of
-from nlnet.errors import UserError, as_user_errors
+from nlnet.errors import UserError, as_user_errors, check_positive
 from nlnet.runs import Run
 from nlnet.runs.checkpoints import MODEL
 from nlnet.serving.images import as_list, to_pixels
@@ -56,9 +55,9 @@ class Predictor:
         batch_size: int | None = None,
     ) -> None:
         if batch_size is not None:
-            _check_positive("batch_size", batch_size)
+            check_positive("batch_size", batch_size)
         chosen = run.checkpoints.read(checkpoint)
-        engine = create_engine(_one_device(runtime or defaults(run.config.task).runtime))
+        engine = create_engine(_one_device(runtime or runtime_settings({})))
         self.model = restore_model(run, chosen)
         self.class_names = list(run.metadata.class_names)
         engine.place({MODEL + name: array for name, array in chosen.weights().items()})
@@ -153,7 +152,7 @@ class Predictor:
         return [file.path for file in skipped]
 
     def _check_options(self, top_k: int, tta: bool) -> None:
-        _check_positive("top_k", top_k)
+        check_positive("top_k", top_k)
         if tta and not self._trained_with_flips:
             raise UserError(
                 "tta averages with the mirror image, but this run was trained with "
@@ -169,8 +168,3 @@ def _one_device(runtime: Config) -> Config:
     if runtime.precision == "auto":
         runtime.precision = "float32"
     return runtime
-
-
-def _check_positive(name: str, value: object) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise UserError(f"{name} must be a whole number of 1 or more, not {value!r}.")

@@ -17,7 +17,7 @@ from keras import ops
 
 from nlnet.config import image_size
 from nlnet.data.source import Split, steps_per_epoch
-from nlnet.models import all_layers, named_weights
+from nlnet.models import all_layers
 from nlnet.ops.types import Tensor
 from nlnet.runs.checkpoints import AVERAGE, MODEL
 from nlnet.training.engines import Engine
@@ -35,7 +35,7 @@ class BatchStatistics:
     def __init__(self, step: TrainingStep) -> None:
         self._step = step
         self._layers = [layer for layer in all_layers(step.model) if _has_statistics(layer)]
-        names = {id(variable): name for name, variable in named_weights(step.model).items()}
+        names = {id(variable): name for name, variable in step.variables.items()}
         self._means = [names[id(layer.moving_mean)] for layer in self._layers]
         self._variances = [names[id(layer.moving_variance)] for layer in self._layers]
         self._sizes = [layer.moving_mean.shape[0] for layer in self._layers]

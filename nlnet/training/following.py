@@ -14,7 +14,8 @@ def new_checkpoints(run: Run, patience_seconds: float) -> Iterator[Checkpoint]:
     """The newest checkpoint whenever there is a new one, up to the run's last."""
     step, deadline = 0, time.monotonic() + patience_seconds
     while True:
-        if max(run.checkpoints.steps(), default=0) > step:
+        newest = max(run.checkpoints.steps(), default=0)
+        if newest > step and not run.checkpoints.is_pending(newest):
             checkpoint = run.checkpoints.latest()
             if checkpoint and checkpoint.step > step and not checkpoint.pending:
                 yield checkpoint

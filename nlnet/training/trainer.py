@@ -82,9 +82,10 @@ def _prepare(
     """Opens the data and builds the step, and writes nothing. The bytes are for `_store`."""
     accumulate = micro_batches(config.train, engine.devices)
     earlier = Run.find(path)
-    Run(path, earlier.complete(config) if earlier else config, RunMetadata(())).check_directory()
+    completed = earlier.complete(config) if earlier else config
+    Run(path, completed, RunMetadata(())).check_directory()
     resumed = earlier if earlier and earlier.checkpoints.steps() else None
-    config = _resolved(config, resumed)
+    config = _resolved(completed if resumed else config, resumed)
     source = open_run_data(resumed, config, training=True) if resumed else data.open_source(config)
     replaced = {name: config[name] for name in source.settings}
     if not resumed:
@@ -117,10 +118,8 @@ def _prepare(
 def _resolved(config: Config, earlier: Run | None) -> Config:
     """The config with nothing left to the model's name or to the working directory."""
     data_path = storage.absolute(config.data.path)
-    if earlier:
-        config = earlier.complete(config)
-        if data_path == earlier.config.data.path:
-            data_path = earlier.find_data()
+    if earlier and data_path == earlier.config.data.path:
+        data_path = earlier.find_data()
     values = {f"model.{name}": value for name, value in models.resolve(config.model).items()}
     values |= {"data.path": data_path, "data.stratify": config.data.stratify is not False}
     return override(config, values)

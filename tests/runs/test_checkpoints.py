@@ -105,3 +105,9 @@ def test_a_network_error_is_not_damage_and_cannot_cost_the_best(
     else:
         checkpoints.prune(2)
     assert checkpoints.steps() == ([1, 2, 3, 4, 5] if whole_reads_fail else [2, 4, 5])
+
+
+def test_a_pending_checkpoint_is_told_from_its_header(checkpoints, monkeypatch):
+    checkpoints.write(Checkpoint(6, {"model/w": np.zeros(3)}, pending={"step": 6}))
+    monkeypatch.delattr(Checkpoints, "_load")
+    assert [checkpoints.is_pending(step) for step in (5, 6, 7)] == [False, True, False]
